@@ -1,0 +1,1 @@
+"""Stage one: image sources, augmentation, networks, training recipes and extraction."""

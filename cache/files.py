@@ -1,0 +1,94 @@
+"""Writing files so that a crash, a second writer or a wrong path loses nothing."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from cache.errors import HeadlabError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path`, in one step, if the block succeeds."""
+    scratch = path.with_name(f".{uuid.uuid4().hex[:12]}.partial{path.suffix}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")
+
+
+def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """Read one of our JSON files, which starts with `"format": kind, "format_version": n`."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise HeadlabError(f"{path.parent} is not a {kind}: it has no {path.name}.") from None
+    except ValueError as error:
+        raise HeadlabError(f"{path} is damaged: {error}") from None
+    check_format(content, path.parent, kind, version)
+    return content
+
+
+def check_format(content: Any, where: object, kind: str, version: int) -> None:
+    if not isinstance(content, dict) or content.get("format") != kind:
+        raise HeadlabError(f"{where} is not a {kind}.")
+    if content.get("format_version") not in range(1, version + 1):
+        raise HeadlabError(
+            f"{where} has format version {content.get('format_version')}, and this headlab reads "
+            f"up to {version}. Upgrade headlab to open it."
+        )
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    """What a folder holds, less our lock and scratch files and the desktop's own litter."""
+    litter = (".lock", ".DS_Store", "Thumbs.db")
+    return [
+        entry
+        for entry in folder.iterdir()
+        if entry.name not in litter and not entry.match(".*.partial*")
+    ]
+
+
+@contextmanager
+def owning(folder: Path, marker: str, kind: str) -> Iterator[None]:
+    """Be the only writer of an output folder, which is new, empty, or ours: it holds `marker`.
+
+    Write the marker before any other file, so that a killed run is recognised.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise HeadlabError(f"{folder} is a file. Give a folder for the {kind}.")
+    if folder.exists() and visible_entries(folder) and not (folder / marker).is_file():
+        raise HeadlabError(
+            f"{folder} holds other files and is not a {kind}, so it is left alone. "
+            "Give a new or empty folder."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise HeadlabError(f"Another headlab process is writing to {folder}.") from None
+    try:
+        for abandoned in folder.glob(".*.partial*"):
+            abandoned.unlink()
+        yield
+    finally:
+        lock.release()

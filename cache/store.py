@@ -1,0 +1,197 @@
+"""Reading a store. Every number is checked against its checksum on the way in."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from cache.errors import HeadlabError, listing
+from cache.files import check_format
+from cache.fingerprints import fingerprint
+from cache.layout import FORMAT, FORMAT_VERSION, Block, Items, Provenance, blocks_of, checksum
+
+EMBEDDINGS, NORMS = 0, 1  # the last axis of a split's checksums
+
+
+def store_fingerprint(description: dict[str, Any]) -> str:
+    """The digest of all that decides a store's numbers."""
+    provenance = {key: value for key, value in description["provenance"].items() if key != "notes"}
+    return fingerprint(
+        provenance, *(description[key] for key in ("views", "dim", "splits", "extras"))
+    )
+
+
+def describe(
+    splits: dict[str, Items],
+    views: int,
+    dim: int,
+    provenance: Provenance,
+    extras: dict[str, np.ndarray],
+) -> dict[str, Any]:
+    """The root attributes of a store that has not been filled yet."""
+    description = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "state": "new",
+        "views": views,
+        "dim": dim,
+        "splits": {
+            name: {
+                "items": len(items),
+                "classes": len(items.class_names),
+                "grouped": items.groups is not None,
+                "fingerprint": items.fingerprint(),
+            }
+            for name, items in splits.items()
+        },
+        "extras": {name: fingerprint(values) for name, values in extras.items()},
+        "provenance": asdict(provenance),
+    }
+    return description | {"fingerprint": store_fingerprint(description)}
+
+
+def read_description(location: str) -> dict[str, Any]:
+    """The root attributes of the store at a path or URL, whether it is finished or not."""
+    if "://" not in location and not Path(location).exists():
+        raise HeadlabError(f"There is no store at {location}. Make one with `extract`.")
+    try:
+        attributes: Any = zarr.open_group(location, mode="r", zarr_format=3).attrs.asdict()
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise HeadlabError(f"{location} is not a readable {FORMAT} ({error}).") from None
+    check_format(attributes, location, FORMAT, FORMAT_VERSION)
+    return attributes
+
+
+class Store:
+    """A finished store, at a path or at any URL that Zarr can read. Opening reads no features."""
+
+    def __init__(self, location: str | os.PathLike[str], *, unfinished: bool = False) -> None:
+        self.name = os.fspath(location)
+        self.location = self.name if "://" in self.name else str(Path(self.name).resolve())
+        self.description = read_description(self.name)
+        with self._reading("its description"):
+            if self.description["fingerprint"] != store_fingerprint(self.description):
+                raise ValueError("it does not match its fingerprint")
+            self.provenance = Provenance(**self.description["provenance"])
+        if self.description["state"] != "finished" and not unfinished:
+            raise HeadlabError(
+                f"The store {self.name} is unfinished. Run the command that made it again to resume."
+            )
+        self.fingerprint: str = self.description["fingerprint"]
+        self.views: int = self.description["views"]  # the clean view included
+        self.dim: int = self.description["dim"]
+        self.splits: list[str] = list(self.description["splits"])
+
+    def __repr__(self) -> str:
+        return f"Store({self.name!r})"
+
+    def size(self, split: str) -> int:
+        if split not in self.splits:
+            raise HeadlabError(
+                f"The store {self.name} has no split {split!r}, only {listing(self.splits)}."
+            )
+        return self.description["splits"][split]["items"]
+
+    def blocks(self, split: str) -> list[Block]:
+        return blocks_of(split, self.size(split))
+
+    def items(self, split: str) -> Items:
+        self.size(split)
+        recorded = self.description["splits"][split]
+        with self._reading(f"the labels and ids of {split}"):
+            items = Items(
+                ids=self._array(split, "ids")[:].tolist(),
+                labels=self._array(split, "labels")[:],
+                class_names=self._array(split, "class_names")[:].tolist(),
+                groups=self._array(split, "groups")[:] if recorded["grouped"] else None,
+            )
+            if items.fingerprint() != recorded["fingerprint"]:
+                raise ValueError("they do not match their checksum")
+        return items
+
+    def embeddings(self, split: str, view: int = 0, out: np.ndarray | None = None) -> np.ndarray:
+        """One view of a split, float32 [n, d], read in slices into `out` where that is given."""
+        target = np.empty((self.size(split), self.dim), np.float32) if out is None else out
+        with self._reading(f"view {view} of {split}"):
+            array, sums = self._array(split, "embeddings"), self._checksums(split)
+
+            def read(block: Block) -> None:
+                values = array[view, block.rows]
+                _check(values, sums[block.number, view, EMBEDDINGS], block)
+                target[block.rows] = values
+
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(read, self.blocks(split)))
+        return target
+
+    def norms(self, split: str) -> np.ndarray:
+        """The embeddings' lengths before normalising, float32 [view, n]."""
+        with self._reading(f"the norms of {split}"):
+            norms, sums = self._array(split, "norms")[:], self._checksums(split)
+            for block in self.blocks(split):
+                for view in range(self.views):
+                    _check(norms[view, block.rows], sums[block.number, view, NORMS], block)
+        return norms
+
+    def extras(self) -> dict[str, np.ndarray]:
+        """What the training recipe learned beside the network, by name."""
+        arrays = {}
+        for name, recorded in self.description["extras"].items():
+            with self._reading(name):
+                arrays[name] = np.asarray(self._array("extras", name)[...])
+                if fingerprint(arrays[name]) != recorded:
+                    raise ValueError("it does not match its checksum")
+        return arrays
+
+    def read_block(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        """The embeddings [view, rows, d] and norms [view, rows] of one block."""
+        with self._reading(block.split):
+            sums = self._array(block.split, "checksums")[block.number]
+            if not sums.all():
+                raise ValueError(f"rows {block.start} to {block.stop - 1} were never written")
+            unit = self._array(block.split, "embeddings")[:, block.rows]
+            norms = self._array(block.split, "norms")[:, block.rows]
+            for view in range(self.views):
+                _check(unit[view], sums[view, EMBEDDINGS], block)
+                _check(norms[view], sums[view, NORMS], block)
+        return unit, norms
+
+    def verify(self) -> None:
+        """Read everything, and raise at the first thing that is missing or changed."""
+        self.extras()
+        for split in self.splits:
+            self.items(split)
+            for block in self.blocks(split):
+                self.read_block(block)
+
+    def _checksums(self, split: str) -> np.ndarray:
+        # A store that was replaced after opening would pass its own checksums.
+        if read_description(self.location).get("fingerprint") != self.fingerprint:
+            raise HeadlabError(f"The store {self.name} was replaced while it was open.")
+        return self._array(split, "checksums")[:]
+
+    def _array(self, group: str, name: str) -> Any:
+        return zarr.open_array(self.location, path=f"{group}/{name}", mode="r", zarr_format=3)
+
+    @contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (HeadlabError, PermissionError):
+            raise
+        except (OSError, ValueError, TypeError, LookupError, RuntimeError) as error:
+            raise HeadlabError(
+                f"The store {self.name} is damaged in {what}: {error}. "
+                "Run the command that made it again to repair it."
+            ) from None
+
+
+def _check(values: np.ndarray, recorded: int, block: Block) -> None:
+    if checksum(values) != recorded:
+        raise ValueError(f"rows {block.start} to {block.stop - 1} do not match their checksum")

@@ -1,0 +1,1 @@
+"""The jobs that need both stages. Nothing else in `headlab` imports `backbone`."""
