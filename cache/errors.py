@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 
 class HeadlabError(ValueError):
-    """A request that cannot be met, or an input that cannot be trusted. The text names the cause."""
+    """A request that cannot be met, or an input that cannot be trusted, with the cause."""
 
 
 def listing(things: Iterable[object], most: int = 8) -> str:

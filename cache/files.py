@@ -4,7 +4,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,4 +91,6 @@ def owning(folder: Path, marker: str, kind: str) -> Iterator[None]:
             abandoned.unlink()
         yield
     finally:
+        with suppress(OSError):  # Zarr warns about stray files; Windows removes it on release
+            (folder / ".lock").unlink()
         lock.release()

@@ -1,4 +1,4 @@
-"""Options are typed dataclass fields. The command line, SPECs, TOML and help all follow from them."""
+"""Options are typed dataclass fields, from which the command line, SPECs and TOML all follow."""
 
 import dataclasses
 import math

@@ -81,7 +81,7 @@ class Store:
             self.provenance = Provenance(**self.description["provenance"])
         if self.description["state"] != "finished" and not unfinished:
             raise HeadlabError(
-                f"The store {self.name} is unfinished. Run the command that made it again to resume."
+                f"The store {self.name} is unfinished. To resume, run the command that began it."
             )
         self.fingerprint: str = self.description["fingerprint"]
         self.views: int = self.description["views"]  # the clean view included

@@ -97,7 +97,7 @@ def writing(
 
 
 def check_destination(path: str | os.PathLike[str]) -> dict[str, Any] | None:
-    """Refuse, before any long work, a path that `writing` would. Describe the store there, if any."""
+    """Refuse, before any long work, a path that is not ours. Describe the store there, if any."""
     folder = Path(path)
     if folder.exists() and (not folder.is_dir() or visible_entries(folder)):
         if not (folder / ROOT_FILE).is_file():
