@@ -1,0 +1,1 @@
+"""Image sources: folders, manifests and benchmarks, and the one decoder behind them."""

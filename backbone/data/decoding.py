@@ -1,0 +1,152 @@
+"""The one decoder: any image file becomes the upright RGB picture that a viewer shows."""
+
+import io
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pillow_heif
+import xxhash
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from cache.errors import HeadlabError, unknown
+
+pillow_heif.register_heif_opener(thumbnails=False)
+Image.init()
+
+# A file's path, a file's bytes as uint8 [n], or pixels as uint8 [height, width, 3].
+Picture = str | os.PathLike[str] | np.ndarray
+
+# Part of every fingerprint, so change it whenever the same file would give other pixels.
+DECODING_RULES = "upright by EXIF; transparency over white; 16-bit / 257; JPEG reduced to >= 1.4x"
+PIXEL_LIMIT = 175_000_000
+REDUCTION_MARGIN = 1.4
+# Pillow knows more formats, but some are text, and EPS runs a program.
+FORMATS = [
+    name
+    for name in ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM", "JPEG2000")
+    if name in Image.OPEN
+]
+PNG_START, PNG_END = b"\x89PNG\r\n\x1a\n", b"IEND\xaeB`\x82"
+JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Resize the short side to size / crop_fraction, then keep the central size x size pixels."""
+
+    size: int
+    crop_fraction: float = 1.0
+    squash: bool = False  # resize both sides to that length, whatever the aspect
+    interpolation: str = "bilinear"
+
+    def __post_init__(self) -> None:
+        known = [kind.name.lower() for kind in Image.Resampling]
+        if self.interpolation not in known:
+            raise unknown("interpolation", self.interpolation, known)
+        if self.size < 1 or not 0 < self.crop_fraction <= 1:
+            raise HeadlabError(f"Expected a positive size and a crop fraction up to 1: {self}.")
+
+    @property
+    def short_side(self) -> int:
+        return int(self.size / self.crop_fraction)
+
+
+def decode(picture: Picture, geometry: Geometry) -> np.ndarray:
+    """uint8 [size, size, 3]. A bad file raises whatever Pillow raises; see `reason`."""
+    if isinstance(picture, np.ndarray) and picture.ndim == 3:
+        if picture.shape[:2] == (geometry.size,) * 2 == (geometry.short_side,) * 2:
+            return picture
+        return _resize(Image.fromarray(picture), geometry)
+    with _open(_content(picture)) as image:
+        image.draft(None, (int(geometry.short_side * REDUCTION_MARGIN),) * 2)
+        image.load()
+        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _resize(_as_rgb(image if turn is None else image.transpose(turn)), geometry)
+
+
+def examine(picture: Picture, thorough: bool = False) -> tuple[int, int]:
+    """A picture's 64-bit digest, and its side if it is square (else 0). Raises as `decode` does.
+
+    A PNG or JPEG that ends as it should is decoded only if `thorough`.
+    """
+    if isinstance(picture, np.ndarray) and picture.ndim == 3:
+        content, (height, width) = picture.tobytes(), picture.shape[:2]
+    else:
+        content = _content(picture)
+        if whole := content.startswith(PNG_START) and content.endswith(PNG_END):
+            width, height = struct.unpack_from(">II", content, 16)
+            _check_size(width, height)
+        else:
+            with _open(content) as image:
+                width, height = image.size
+            whole = content.startswith(JPEG_START) and content.endswith(JPEG_END)
+        if thorough or not whole:
+            decode(np.frombuffer(content, np.uint8), Geometry(1, interpolation="nearest"))
+    return xxhash.xxh3_64_intdigest(content), width if width == height else 0
+
+
+def reason(error: Exception) -> str:
+    """Why a picture could not be read, for a message."""
+    if isinstance(error, UnidentifiedImageError):
+        return "damaged, or not an image"
+    if isinstance(error, Image.DecompressionBombError):
+        return f"more than the limit of {PIXEL_LIMIT:,} pixels"
+    return getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+
+
+def _content(picture: Picture) -> bytes:
+    return picture.tobytes() if isinstance(picture, np.ndarray) else Path(picture).read_bytes()
+
+
+def _open(content: bytes) -> Image.Image:
+    if not content:
+        raise ValueError("empty file")
+    image = Image.open(io.BytesIO(content), formats=FORMATS)
+    _check_size(*image.size)
+    return image
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > PIXEL_LIMIT:
+        raise Image.DecompressionBombError
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ValueError(f"values outside 0 to {white}; save it with 8 or 16 bits")
+        image = Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if inks.profile.xcolor_space == "CMYK":
+            screen = ImageCms.createProfile("sRGB")
+            return ImageCms.buildTransform(inks, screen, "CMYK", "RGB").apply(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _resize(image: Image.Image, geometry: Geometry) -> np.ndarray:
+    """torchvision's Resize and CenterCrop, computing only the pixels that are kept."""
+    size, short = geometry.size, geometry.short_side
+    spans = []
+    for length in image.size:
+        resized = short if geometry.squash else short * length // min(image.size)
+        start = round((resized - size) / 2)
+        spans.append((start * length / resized, (start + size) * length / resized))
+    (left, right), (top, bottom) = spans
+    method = Image.Resampling[geometry.interpolation.upper()]
+    return np.asarray(image.resize((size, size), method, (left, top, right, bottom)))
