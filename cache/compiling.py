@@ -1,0 +1,33 @@
+"""How every Numba kernel is compiled."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+
+from cache.fingerprints import fingerprint
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile on first use, to run without the GIL, and keep the machine code on disk.
+
+    Kernels allocate nothing, so they go without Numba's reference counts, which threads that
+    share an array would fight over.
+    """
+    # Numba's cache misses edits to callees in other files, but its file names follow this name.
+    function.__qualname__ += "_" + _folder_digest(Path(inspect.getfile(function)).parent)
+    return numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)(function)
+
+
+def subroutine(function: Callable[..., Any]) -> Any:
+    """A function that only kernels call. Its code is cached as part of theirs."""
+    settings: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return numba.njit(error_model="numpy", **settings)(function)
+
+
+@cache
+def _folder_digest(folder: Path) -> str:
+    return fingerprint([path.read_bytes() for path in sorted(folder.glob("*.py"))])[:8]

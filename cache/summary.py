@@ -1,0 +1,33 @@
+"""A store in words, for `info`."""
+
+import numpy as np
+from tabulate import tabulate
+
+from cache.errors import listing
+from cache.store import Store
+
+
+def summarise(store: Store) -> str:
+    provenance = store.provenance
+    facts = {
+        "store": store.name,
+        "fingerprint": store.fingerprint,
+        "backbone": provenance.backbone,
+        "pre-training": provenance.pretraining,
+        "trained on": f"{len(provenance.trained_classes)} named classes"
+        * bool(provenance.trained_classes),
+        "data": provenance.notes.get("data", ""),
+        "features": f"{store.dim} dimensions; a clean view and {store.views - 1} augmented",
+        "extras": listing(store.description["extras"]),
+    } | provenance.settings
+    splits = []
+    for split in store.splits:
+        sizes = np.bincount(store.items(split).labels)
+        span = " to ".join(map(str, np.unique([sizes.min(), sizes.max()])))
+        splits.append([split, f"{store.size(split):,}", len(sizes), span])
+    lines = [(name, str(fact)) for name, fact in facts.items() if fact != ""]
+    return (
+        tabulate(lines, tablefmt="plain", disable_numparse=True, maxcolwidths=[None, 84])
+        + "\n\n"
+        + tabulate(splits, ["split", "images", "classes", "images a class"], stralign="right")
+    )

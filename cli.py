@@ -1,0 +1,282 @@
+"""headlab's commands. Each one parses, calls and prints."""
+
+import typing
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+import headlab
+from backbone.data.options import DataOptions
+from backbone.options import ExtractOptions, RunOptions, TrainOptions
+from cache.errors import HeadlabError
+from cache.importing.options import ImportOptions
+from cache.options import Option, build, options_of
+from headlab.metatraining.options import LifelongOptions, MetaTrainOptions
+from headlab.sweeps.options import SweepOptions
+from headlab.workflows.options import ExportOptions, FitOptions, PredictOptions
+
+Command = Callable[..., None]
+
+
+class Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:
+            raise
+        except (HeadlabError, OSError, MemoryError) as error:
+            raise click.ClickException(str(error) or "Out of memory.") from error
+
+
+def flag(known: Option) -> Callable[[Command], Command]:
+    name = "--" + known.name.replace("_", "-")
+    if known.type is bool:
+        return click.option(
+            f"{name}/--no-{name[2:]}" if known.default else name,
+            is_flag=True,
+            default=None,
+            help=known.help,
+        )
+    listed = is_list(known)
+    shown = ",".join(map(str, known.default or ())) if listed else known.default
+    text = known.help + ("" if shown in (None, "") else f"  [default: {shown}]")
+    choices = [word for word in typing.get_args(known.type) if isinstance(word, str)]
+    return click.option(
+        name, help=text, metavar="|".join(choices) or ("A,B" if listed else "VALUE")
+    )
+
+
+def is_list(known: Option) -> bool:
+    return any(
+        typing.get_origin(kind) is tuple for kind in (known.type, *typing.get_args(known.type))
+    )
+
+
+def takes(keyword: str, owner: type, as_given: bool = False) -> Callable[[Command], Command]:
+    """Give a command a flag for each field of `owner`, and pass it an instance as `keyword`.
+
+    With `as_given` it gets only what was typed, as a dictionary.
+    """
+    fields = options_of(owner)
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def gather(**values: Any) -> None:
+            typed = {name: value for name in fields if (value := values.pop(name)) is not None}
+            given = {
+                name: value.split(",") if is_list(fields[name]) else value
+                for name, value in typed.items()
+            }
+            command(**values, **{keyword: given if as_given else build(owner, given)})
+
+        decorated: Command = gather
+        for known in reversed(fields.values()):
+            decorated = flag(known)(decorated)
+        return decorated
+
+    return decorate
+
+
+def out(what: str, **settings: Any) -> Callable[[Command], Command]:
+    kind = click.Path(path_type=Path)
+    return click.option("--out", type=kind, help=what, **{"required": True} | settings)
+
+
+def reuse_memory() -> None:
+    from cache.devices import keep_freed_memory
+
+    keep_freed_memory()
+
+
+@click.group(
+    cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(headlab.__version__)
+def main() -> None:
+    """Few-shot image classification: embed the images once, then compare heads in seconds."""
+
+
+@main.command()
+@out("The folder to work in.", default="demo", required=False, show_default=True)
+def demo(out: Path) -> None:
+    """Run the whole pipeline on images made on the spot."""
+    from headlab.workflows.demo import demo
+
+    reuse_memory()
+    click.echo(demo(out))
+
+
+@main.command()
+@click.argument("data")
+@click.option(
+    "--backbone", required=True, help="An architecture to train, a checkpoint or timm:NAME."
+)
+@out("The store to write.")
+@takes("extraction", ExtractOptions)
+@takes("run", RunOptions)
+@takes("source", DataOptions)
+@takes("training", TrainOptions)
+def extract(data: str, backbone: str, out: Path, **options: Any) -> None:
+    """Embed the images of DATA into a store."""
+    from headlab.workflows.stage_one import extract
+
+    reuse_memory()
+    extract(data, backbone, out, **options)
+
+
+@main.command()
+@click.argument("data")
+@click.option("--backbone", required=True, help="The architecture to train.")
+@out("The folder for the network.")
+@takes("training", TrainOptions)
+@takes("run", RunOptions)
+@takes("source", DataOptions)
+def train(data: str, backbone: str, out: Path, **options: Any) -> None:
+    """Train a network on the base classes of DATA."""
+    from headlab.workflows.stage_one import train
+
+    reuse_memory()
+    train(data, backbone, out, **options)
+
+
+@main.command()
+@click.argument("files", nargs=-1, required=True, metavar="[SPLIT=]FILE...")
+@out("The store to write.")
+@takes("options", ImportOptions)
+def import_features(files: tuple[str, ...], out: Path, options: ImportOptions) -> None:
+    """Make a store of features from elsewhere."""
+    from cache.importing.importer import import_features
+
+    import_features(files, out, options)
+
+
+@main.command()
+@click.argument("stores", nargs=-1, required=True)
+@out("The store to write.")
+@click.option("--overwrite", is_flag=True, help="Replace a different store at --out.")
+def join(stores: tuple[str, ...], out: Path, overwrite: bool) -> None:
+    """Join several backbones' features of the same images."""
+    from cache.joining import join_stores
+
+    join_stores(stores, out, overwrite)
+
+
+@main.command()
+@click.argument("store")
+@click.option("--verify", is_flag=True, help="Read all of it, and check every checksum.")
+def info(store: str, verify: bool) -> None:
+    """Say what a store holds and where it came from."""
+    from cache.store import Store
+    from cache.summary import summarise
+
+    opened = Store(store)
+    click.echo(summarise(opened))
+    if verify:
+        opened.verify()
+        click.echo("Every checksum matches.")
+
+
+def list_heads(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        from headlab.contract.registry import describe_heads
+
+        click.echo(describe_heads())
+        context.exit()
+
+
+@main.command()
+@click.argument("stores", nargs=-1, required=True)
+@out("The folder for the results.")
+@click.option(
+    "--head",
+    "heads",
+    multiple=True,
+    metavar="SPEC",
+    help="A head or grid; repeat for more.  [default: Table 1's]",
+)
+@click.option("--preset", help="A table or figure of the papers, by name.")
+@click.option("--config", type=click.Path(path_type=Path), help="A TOML file of heads and options.")
+@click.option(
+    "--list",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=list_heads,
+    help="List the heads and their options.",
+)
+@takes("options", SweepOptions, as_given=True)
+def sweep_heads(
+    stores: tuple[str, ...], out: Path, options: dict[str, Any], **choices: Any
+) -> None:
+    """Score heads on the same episodes, meta-training those that learn."""
+    from headlab.sweeps.sweep import sweep_heads
+
+    sweep_heads(stores, out, show=click.echo, **choices, **options)
+
+
+@main.command()
+@click.argument("store")
+@click.option("--head", required=True, metavar="SPEC", help="The head to train.")
+@out("The folder for the trained head.")
+@takes("options", MetaTrainOptions)
+def meta_train(store: str, head: str, out: Path, options: MetaTrainOptions) -> None:
+    """Meta-train a head on a store's base classes, and save it."""
+    from headlab.metatraining.saving import meta_train
+
+    reuse_memory()
+    click.echo(meta_train(store, head, out, options))
+
+
+@main.command()
+@click.argument("source", metavar="STORE_OR_DATA")
+@out("The folder for the results.")
+@takes("options", LifelongOptions)
+def lifelong(source: str, out: Path, options: LifelongOptions) -> None:
+    """Add classes over time with Shot-Free, and score old and new."""
+    from headlab.workflows.lifelong import lifelong
+
+    reuse_memory()
+    click.echo(lifelong(source, out, options))
+
+
+@main.command()
+@click.argument("data")
+@out("The folder for the model.")
+@takes("options", FitOptions)
+def fit(data: str, out: Path, options: FitOptions) -> None:
+    """Make a classifier from class folders or a CSV of photos."""
+    from headlab.workflows.fit import fit
+
+    reuse_memory()
+    click.echo(fit(data, out, options))
+
+
+@main.command()
+@click.argument("model", type=click.Path(path_type=Path))
+@click.argument("images", nargs=-1, required=True)
+@out("The CSV file to write.")
+@takes("options", PredictOptions)
+def predict(model: Path, images: tuple[str, ...], out: Path, options: PredictOptions) -> None:
+    """Name the class of each image, given as files or folders."""
+    from headlab.workflows.predict import predict
+
+    reuse_memory()
+    click.echo(predict(model, images, out, options))
+
+
+@main.command()
+@click.argument("model", type=click.Path(path_type=Path))
+@out("The ONNX file to write.")
+@takes("options", ExportOptions)
+def export(model: Path, out: Path, options: ExportOptions) -> None:
+    """Write a model's backbone and head as one ONNX file."""
+    from headlab.workflows.export import export
+
+    click.echo(export(model, out, options))
+
+
+if __name__ == "__main__":
+    main()

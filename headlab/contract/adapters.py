@@ -1,0 +1,107 @@
+"""Making a head of what users bring: a function, a scikit-learn classifier or a torch module."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cache.errors import HeadlabError, unknown
+from cache.options import build, parse_scalar
+from headlab.contract.head import Head
+from headlab.episodes.batch import Batch
+
+T = TypeVar("T")
+TRAITS = ("transductive", "class_order_dependent", "fixed_ways", "scores_are", "threadsafe")
+CALLING = ("batched", "torch")
+
+
+def declare(**traits: Any) -> Callable[[T], T]:
+    """Say what a function, classifier or module is: any of `Head`'s traits that apply to it.
+
+    For a function, `batched=True` asks for [B, ...] arrays, and `torch=True` for tensors.
+    """
+    for trait in traits:
+        if trait not in TRAITS + CALLING:
+            raise unknown("trait", trait, TRAITS + CALLING)
+
+    def mark(thing: T) -> T:
+        thing.headlab_traits = getattr(thing, "headlab_traits", {}) | traits  # type: ignore[attr-defined]
+        return thing
+
+    return mark
+
+
+class FunctionHead(Head):
+    """A function of (support, labels, query)."""
+
+    function: Callable[..., Any]
+    keywords: dict[str, Any]
+    batched: bool = False
+    torch: bool = False
+
+    def scores(self, batch: Batch) -> np.ndarray:
+        if self.batched:
+            return self._call(batch.support, batch.support_labels, batch.query)
+        # Gathering one episode at a time leaves it in the nearest cache for the function.
+        supports, queries = batch.support_table.embeddings, batch.query_table.embeddings
+        episodes = zip(batch.support_rows, batch.support_labels, batch.query_rows, strict=True)
+        return np.array(
+            [self._call(supports[rows], labels, queries[asked]) for rows, labels, asked in episodes]
+        )
+
+    def _call(self, *arrays: np.ndarray) -> Any:
+        if not self.torch:
+            return self.function(*arrays, **self.keywords)
+        import torch
+
+        from cache.devices import choose_device
+
+        device = choose_device(self.setting.device)
+        tensors = [torch.from_numpy(array).to(device) for array in arrays]
+        return self.function(*tensors, **self.keywords).detach().float().cpu().numpy()
+
+
+def adapt(thing: Any, options: Mapping[str, Any]) -> Head:
+    """`thing` as a head. `options` may be text, as typed in a SPEC."""
+    kind = thing if isinstance(thing, type) else type(thing)
+    if issubclass(kind, Head):
+        if thing is kind or options:
+            kept = {} if thing is kind else thing.options
+            return build(kind, kept | dict(options), kind.name or kind.__name__)
+        return thing
+    values = {key: parse_scalar(v) if isinstance(v, str) else v for key, v in options.items()}
+    traits = dict(getattr(thing, "headlab_traits", {}))
+    calling = {key: traits.pop(key) for key in CALLING if key in traits}
+    head: Head
+    if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].nn.Module):
+        from headlab.metatraining.modules import module_head
+
+        head = module_head(thing, values)
+    elif hasattr(thing, "fit") and hasattr(thing, "predict"):
+        from headlab.contract.estimators import GivenEstimator
+
+        head = GivenEstimator.of(thing, values)
+    elif callable(thing) and thing is not kind:
+        _check_call(thing, values)
+        head = FunctionHead(function=thing, keywords=values, **calling)
+    else:
+        raise HeadlabError(
+            f"{thing!r} is not a head. Give a SPEC, a headlab.Head, a function of (support, labels, "
+            "query), a scikit-learn classifier or a torch module."
+        )
+    vars(head).update(traits)
+    typed = (f"{key}={value}" for key, value in options.items())
+    head.spec = head.spec or ":".join([getattr(thing, "__name__", kind.__name__), *typed])
+    return head
+
+
+def _check_call(function: Callable[..., Any], keywords: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(function).bind("support", "labels", "query", **keywords)
+    except TypeError as error:
+        name = getattr(function, "__name__", function)
+        raise HeadlabError(
+            f"{name} cannot be called with (support, labels, query) and its options: {error}."
+        ) from None

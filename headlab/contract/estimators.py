@@ -1,0 +1,66 @@
+"""Any scikit-learn classifier as a head. It holds the GIL, so episodes go to worker processes."""
+
+from collections.abc import Mapping
+from multiprocessing import current_process
+from typing import Any
+
+import numpy as np
+from joblib.externals.loky import get_reusable_executor
+from sklearn import clone
+
+from cache.draws.sampler import Shape
+from cache.errors import unknown
+from headlab.contract.fitting import fit_each
+from headlab.contract.head import Head
+from headlab.episodes.batch import Batch
+from headlab.threads import thread_count
+
+ONE_THREAD_EACH = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class EstimatorHead(Head):
+    """Fits a fresh copy of `estimator` to each episode, and follows its `predict`."""
+
+    threadsafe = True
+
+    def estimator(self) -> Any:
+        raise NotImplementedError
+
+    def scores(self, batch: Batch) -> np.ndarray:
+        job = self.estimator(), batch.support, batch.support_labels, batch.query
+        if thread_count() == 1 or current_process().daemon:  # a Dask worker may start no processes
+            return fit_each(*job)
+        workers = get_reusable_executor(thread_count(), timeout=60, env=ONE_THREAD_EACH)
+        return workers.submit(fit_each, *job).result()
+
+    def block_size(self, shape: Shape, dim: int) -> int:
+        return min(16, super().block_size(shape, dim))
+
+
+class GivenEstimator(EstimatorHead):
+    """A user's classifier or pipeline."""
+
+    template: Any
+
+    @classmethod
+    def of(cls, given: Any, options: Mapping[str, Any]) -> "GivenEstimator":
+        """From an estimator or its class. Options are its parameters, as `set_params` names them."""
+        template = clone(given() if isinstance(given, type) else given)
+        known = template.get_params()
+        for name in options.keys() - known.keys():
+            raise unknown(f"{type(template).__name__} option", name, known)
+        unseeded = [
+            key for key, value in known.items() if key.endswith("random_state") and value is None
+        ]
+        head = cls(
+            template=clone(template).set_params(**dict.fromkeys(unseeded, 0) | dict(options))
+        )
+        head.spec = " ".join(repr(template.set_params(**options)).split())
+        if hasattr(head.template, "predict_proba"):
+            vars(head)["scores_are"] = "probabilities"
+        # Many break ties, or draw random numbers, by class order; scikit-learn promises nothing.
+        vars(head)["class_order_dependent"] = True
+        return head
+
+    def estimator(self) -> Any:
+        return self.template

@@ -1,0 +1,1 @@
+"""Features, protocols, and the episodes and batches drawn from them."""

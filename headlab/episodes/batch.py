@@ -1,0 +1,178 @@
+"""What a head is handed: some episodes of one size, without their queries' labels."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cache.draws.sampler import Draw
+from headlab.episodes.table import Change, Table
+from headlab.kernels import products
+from headlab.kernels.buffers import as_rows, pad
+
+T = TypeVar("T")
+
+
+class Batch:
+    """B episodes, each with S support rows in `ways` classes and Q queries.
+
+    The support is in class order; classes may differ in size. `support`, `support_labels` and
+    `query` are fresh arrays on each use. The other members work on rows where they lie, are
+    computed once for all the heads of a sweep, and must not be changed.
+    """
+
+    def __init__(
+        self,
+        support_table: Table,
+        support_rows: np.ndarray,
+        labels: np.ndarray,
+        query_table: Table,
+        query_rows: np.ndarray,
+        ways: int,
+    ) -> None:
+        self.support_table, self.query_table, self.ways = support_table, query_table, ways
+        self.support_rows, self.labels, self.query_rows = (
+            np.require(array, np.int32, "CW") for array in (support_rows, labels, query_rows)
+        )
+        self.supports, self.queries = support_rows.shape[1], query_rows.shape[1]
+        self.dim = support_table.dim
+        self.borrowed: list[float] = []  # the seconds that sharing has saved
+        self._shared: dict[object, tuple[Any, float]] = {}
+
+    @classmethod
+    def of(cls, support: np.ndarray, labels: np.ndarray, query: np.ndarray) -> "Batch":
+        """A batch of unit-length `support` [B, S, d], `labels` [B, S] from 0, and `query` [B, Q, d]."""
+        (supports, rows), (queries, query_rows) = as_rows(support), as_rows(query)
+        order = np.argsort(labels, axis=1, kind="stable")
+        rows, labels = (np.take_along_axis(array, order, 1) for array in (rows, labels))
+        ways = int(labels.max()) + 1
+        return cls(
+            Table.of(supports[None]), rows, labels, Table.of(queries[None]), query_rows, ways
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def select(self, episodes: slice | np.ndarray) -> "Batch":
+        return self._on(self.support_table, self.query_table, episodes)
+
+    def mapped(self, change: Change) -> "Batch":
+        """The same episodes after a change to each row: see `Table.mapped`."""
+        return self._on(
+            self.support_table.mapped(change), self.query_table.mapped(change), slice(None)
+        )
+
+    @property
+    def support(self) -> np.ndarray:
+        """float32 [B, S, d]."""
+        return self.support_table.embeddings[self.support_rows]
+
+    @property
+    def support_labels(self) -> np.ndarray:
+        """int64 [B, S]."""
+        return self.labels.astype(np.int64)
+
+    @property
+    def query(self) -> np.ndarray:
+        """float32 [B, Q, d]."""
+        return self.query_table.embeddings[self.query_rows]
+
+    def support_views(self, views: int) -> np.ndarray:
+        """The first `views` augmented views of the support, float32 [B, S, views, d]."""
+        return self.support_table.augmented(views)[np.arange(views), self.support_rows[..., None]]
+
+    def with_augmented_support(self, views: int) -> "Batch":
+        """These episodes with each support image replaced by its first `views` augmented views."""
+
+        def expand() -> Batch:
+            offsets = np.arange(views, dtype=np.int32) * self.support_table.rows
+            rows = (self.support_rows[..., None] + offsets).reshape(len(self), -1)
+            labels = self.labels.repeat(views, axis=1)
+            table = self.support_table.stacked(views)
+            expanded = Batch(table, rows, labels, self.query_table, self.query_rows, self.ways)
+            expanded.borrowed = self.borrowed
+            return expanded
+
+        return self.shared(("augmented", views), expand)
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """Class c has the support from `bounds[:, c]` up to `bounds[:, c + 1]`: [B, ways + 1]."""
+        keys = self.labels + (self.ways + 1) * np.arange(len(self))[:, None] + 1
+        sizes = np.bincount(keys.ravel(), minlength=len(self) * (self.ways + 1))
+        return sizes.reshape(len(self), -1).cumsum(1, dtype=np.int32)
+
+    @property
+    def gram(self) -> np.ndarray:
+        """Support times support, [B, S, S padded]."""
+        return self.shared(
+            "gram", lambda: products.gram(self.support_table.padded, self.support_rows)
+        )
+
+    @property
+    def similarities(self) -> np.ndarray:
+        """Support times queries, [B, S, Q padded]."""
+        support = self.support_table.padded, self.support_rows
+        return self.shared("similarities", lambda: self._times_queries(*support))
+
+    @property
+    def means(self) -> tuple[np.ndarray, np.ndarray]:
+        """The class means [B, ways, d padded] and their squared lengths [B, ways]."""
+        support = self.support_table.padded, self.support_rows
+        return self.shared("means", lambda: products.class_means(*support, self.bounds))
+
+    @property
+    def mean_similarities(self) -> np.ndarray:
+        """Class means times queries, [B, ways, Q padded]."""
+        if self.supports == self.ways:
+            return self.similarities
+        return self.shared("mean similarities", lambda: self.project(self.means[0]))
+
+    def project(self, weights: np.ndarray) -> np.ndarray:
+        """`weights` [B, m, d] times the queries: [B, m, Q padded]."""
+        return self._times_queries(*as_rows(pad(weights)))
+
+    def as_scores(self, by_class: np.ndarray) -> np.ndarray:
+        """[B, ways, Q padded], which kernels give, as [B, Q, ways], which heads return."""
+        return by_class[:, :, : self.queries].transpose(0, 2, 1)
+
+    def shared(self, key: object, compute: Callable[[], T]) -> T:
+        """`compute()`, done once for all heads that ask by `key`. Each is charged for its time."""
+        if key in self._shared:
+            self.borrowed.append(self._shared[key][1])
+        else:
+            started = time.perf_counter()
+            self._shared[key] = compute(), time.perf_counter() - started
+        return self._shared[key][0]
+
+    def _times_queries(self, table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return products.dots(table, rows, self.query_table.padded, self.query_rows)
+
+    def _on(
+        self, support_table: Table, query_table: Table, episodes: slice | np.ndarray
+    ) -> "Batch":
+        support = support_table, self.support_rows[episodes], self.labels[episodes]
+        return Batch(*support, query_table, self.query_rows[episodes], self.ways)
+
+
+def batches_of(
+    draw: Draw, support_table: Table, query_table: Table
+) -> Iterator[tuple[np.ndarray, Batch, np.ndarray]]:
+    """Sort drawn episodes by size. Yields their places in `draw`, the batch, and its query labels."""
+    if draw.support[:, -1].min() >= 0 and draw.query[:, -1].min() >= 0:
+        support = support_table, draw.support, draw.support_labels
+        batch = Batch(*support, query_table, draw.query, int(draw.ways[0]))
+        yield np.arange(len(batch)), batch, draw.query_labels
+        return
+    sizes = np.stack([draw.ways, (draw.support >= 0).sum(1), (draw.query >= 0).sum(1)], axis=1)
+    for size in np.unique(sizes, axis=0):
+        places, (ways, supports, queries) = np.flatnonzero((sizes == size).all(1)), size.tolist()
+        support = (
+            support_table,
+            draw.support[places, :supports],
+            draw.support_labels[places, :supports],
+        )
+        batch = Batch(*support, query_table, draw.query[places, :queries], ways)
+        yield places, batch, draw.query_labels[places, :queries]

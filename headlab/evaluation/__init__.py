@@ -1,0 +1,1 @@
+"""Preparing heads and scoring them on episodes."""

@@ -1,0 +1,23 @@
+"""Prototypical Networks (Snell et al., 2017): the nearest class mean."""
+
+import numpy as np
+
+from headlab.contract.compiled import KernelHead
+from headlab.contract.head import LinearHead
+from headlab.episodes.batch import Batch
+
+
+class Proto(KernelHead, LinearHead):
+    """Nearest class mean by Euclidean distance."""
+
+    name = "proto"
+
+    def weights(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        means, squares = batch.means
+        return 2 * means[..., : batch.dim], -1 - squares
+
+    def scores(self, batch: Batch) -> np.ndarray:
+        """Minus the squared distance, for a query of unit length."""
+        closeness = 2 * batch.mean_similarities
+        closeness -= 1 + batch.means[1][..., None]
+        return batch.as_scores(closeness)

@@ -1,0 +1,1 @@
+"""Compiled solvers on plain arrays. They read feature rows where they lie."""

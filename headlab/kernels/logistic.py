@@ -1,0 +1,286 @@
+"""Multinomial logistic regression by nonlinear conjugate gradients.
+
+It minimises C * cross-entropy + |W|^2 / 2 with a free intercept. The unknown `weights` are W itself
+(the primal form) or the coefficients that make W from the support rows (the dual form, which
+reads only their Gram matrix). The steps are the same in both; only the inner product differs.
+The rows are centred implicitly, which moves no decision and frees the intercept from W.
+Matrices are [class, sample] or [class, dimension], so that registers run along samples.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from cache.compiling import kernel, subroutine
+from headlab.kernels.buffers import buffer
+from headlab.kernels.products import blend_into, dots_into
+from headlab.kernels.simd import LANES, exp, if_less, load, maximum, splat, store, total
+
+TOLERANCE = 1e-4  # the objective is strongly convex, so this bounds |W - optimum| / |W|
+ROUNDING = 2e-7  # what float32 sums cannot resolve, relative to their terms
+MAX_STEPS = 20_000
+
+
+class _Work(NamedTuple):
+    present: ndarray  # [1, s]: 1 for a sample, and 0 for padding
+    truth: ndarray  # one-hot labels
+    logits: ndarray
+    chances: ndarray  # their softmax
+    errors: ndarray  # chances - truth
+    gradient_effect: ndarray  # what a unit step along the gradient does to the logits
+    direction_effect: ndarray
+    gradient: ndarray  # this and the next two are shaped like the weights
+    last_gradient: ndarray
+    direction: ndarray
+    bias_gradient: ndarray
+    bias_newton: ndarray  # the intercepts' gradient over their curvature
+    bias_direction: ndarray
+    counting: ndarray  # 0, 1, 2, ...
+
+
+@subroutine
+def _inner(first: ndarray, second: ndarray) -> float:
+    running = splat(0.0)
+    for way in range(len(first)):
+        for column in range(0, first.shape[1], LANES):
+            running += load(first, way, column) * load(second, way, column)
+    return np.float64(total(running))
+
+
+@subroutine
+def _mix(out: ndarray, keep: float, other: ndarray, add: float) -> None:
+    """out = keep * out + add * other."""
+    for way in range(len(out)):
+        for column in range(0, out.shape[1], LANES):
+            store(out, way, column, keep * load(out, way, column) + add * load(other, way, column))
+
+
+@subroutine
+def _clear(out: ndarray) -> None:
+    for way in range(len(out)):
+        for column in range(0, out.shape[1], LANES):
+            store(out, way, column, splat(0.0))
+
+
+@subroutine
+def _row_sum(matrix: ndarray, way: int) -> float:
+    running = splat(0.0)
+    for column in range(0, matrix.shape[1], LANES):
+        running += load(matrix, way, column)
+    return total(running)
+
+
+@subroutine
+def _centre(matrix: ndarray, present: ndarray, samples: int) -> None:
+    for way in range(len(matrix)):
+        mean = _row_sum(matrix, way) / np.float32(samples)
+        for column in range(0, matrix.shape[1], LANES):
+            store(matrix, way, column, load(matrix, way, column) - mean * load(present, 0, column))
+
+
+@subroutine
+def _advance(work: Any, step: float) -> None:
+    """Move the logits along the direction, and renew the chances and errors."""
+    logits, chances, truth = work.logits, work.chances, work.truth
+    for column in range(0, logits.shape[1], LANES):
+        top, mass, wrong = splat(-np.inf), splat(0.0), splat(0.0)
+        for way in range(len(logits)):
+            effect = load(work.direction_effect, way, column) + work.bias_direction[way]
+            moved = load(logits, way, column) + step * effect
+            store(logits, way, column, moved)
+            top = maximum(top, moved)
+        for way in range(len(logits)):
+            odds = exp(load(logits, way, column) - top)
+            store(chances, way, column, odds)
+            mass += odds
+            wrong += if_less(0.0, load(truth, way, column), 0.0, odds)
+        scale = load(work.present, 0, column) / mass
+        for way in range(len(logits)):
+            chance = load(chances, way, column) * scale
+            store(chances, way, column, chance)
+            # Summing the wrong classes keeps the digits that chance - 1 would lose.
+            error = if_less(0.0, load(truth, way, column), (0.0 - wrong) * scale, chance)
+            store(work.errors, way, column, error)
+
+
+@subroutine
+def _loss_derivatives(work: Any) -> tuple[float, float]:
+    """The cross-entropy's slope and curvature along the direction."""
+    slope, curvature = splat(0.0), splat(0.0)
+    for column in range(0, work.logits.shape[1], LANES):
+        mean = splat(0.0)
+        for way in range(len(work.logits)):
+            effect = load(work.direction_effect, way, column) + work.bias_direction[way]
+            mean += load(work.chances, way, column) * effect
+        for way in range(len(work.logits)):
+            effect = load(work.direction_effect, way, column) + work.bias_direction[way] - mean
+            slope += load(work.errors, way, column) * effect
+            curvature += load(work.chances, way, column) * effect * effect
+    return np.float64(total(slope)), np.float64(total(curvature))
+
+
+@subroutine
+def _line_search(work: Any, c: float, slope: float, overlap: float, length: float) -> float:
+    """Newton's method along the direction, kept within a bracket. Leaves the logits there.
+
+    `overlap` is <weights, direction>, `length` is <direction, direction>, and `slope` is negative.
+    """
+    enough, step, low, high = -0.1 * slope, 0.0, 0.0, math.inf
+    curvature = _loss_derivatives(work)[1]
+    for _ in range(40):
+        proposal = step - slope / (length + c * curvature + 1e-300)
+        if not low < proposal < high:
+            proposal = (low + high) / 2
+        _advance(work, proposal - step)
+        step = proposal
+        loss_slope, curvature = _loss_derivatives(work)
+        slope = overlap + step * length + c * loss_slope
+        if abs(slope) <= enough:
+            break
+        low, high = (step, high) if slope < 0 else (low, step)
+    return step
+
+
+@subroutine
+def _bias_gradient(work: Any, c: float) -> tuple[float, float, float]:
+    """Renew it. Returns its products with its last and new Newton steps, and the largest step."""
+    with_last = with_new = farthest = 0.0
+    for way in range(len(work.errors)):
+        signed, size, curvature = splat(0.0), splat(0.0), splat(1e-30)
+        for column in range(0, work.errors.shape[1], LANES):
+            error = load(work.errors, way, column)
+            miss = maximum(error, 0.0 - error)
+            signed, size, curvature = signed + error, size + miss, curvature + miss * (1.001 - miss)
+        excess = total(signed)
+        if abs(excess) <= ROUNDING * total(size):
+            excess = np.float32(0)
+        work.bias_gradient[way] = c * excess
+        with_last += c * excess * work.bias_newton[way]
+        work.bias_newton[way] = excess / total(curvature)
+        with_new += c * excess * work.bias_newton[way]
+        farthest = max(farthest, abs(work.bias_newton[way]))
+    return with_last, with_new, farthest
+
+
+@subroutine
+def _effect(
+    out: ndarray, weights: ndarray, table: ndarray, rows: ndarray, dual: bool, work: Any
+) -> None:
+    """The logits that `weights` give the support."""
+    if dual:
+        blend_into(out, weights, table, rows)
+    else:
+        dots_into(out, weights, work.counting, table, rows)
+
+
+@subroutine
+def _descend(
+    weights: ndarray, bias: ndarray, table: ndarray, rows: ndarray, dual: bool, c: float, work: Any
+) -> bool:
+    gradient, direction, ways = work.gradient, work.direction, len(weights)
+    # Multiplying entry by entry with these gives the inner product of the Ws behind the weights.
+    gradient_image = work.gradient_effect if dual else gradient
+    direction_image = work.direction_effect if dual else direction
+    weight_square, last_square = 0.0, math.inf
+    for _ in range(MAX_STEPS):
+        with_last, bias_square, bias_distance = _bias_gradient(work, c)
+        floor = (ROUNDING * c) ** 2 * _inner(work.errors, work.errors)
+        _mix(work.last_gradient, 0.0, gradient, 1.0)
+        _mix(work.gradient_effect, 0.0, work.errors, c)
+        _centre(work.gradient_effect, work.present, len(rows))
+        if dual:
+            _mix(gradient, 0.0, work.gradient_effect, 1.0)
+        else:
+            blend_into(gradient, work.gradient_effect, table, rows)
+        _mix(gradient, 1.0, weights, 1.0)
+        _effect(work.gradient_effect, gradient, table, rows, dual, work)
+        _centre(work.gradient_effect, work.present, len(rows))
+
+        square = _inner(gradient, gradient_image)
+        doubt = ROUNDING * _inner(gradient, gradient) if dual else 0.0
+        allowed = TOLERANCE**2 * weight_square + floor
+        if square + doubt <= allowed and bias_distance**2 <= allowed / ways + ROUNDING**2:
+            return True
+        if not square + bias_square > doubt:
+            return False  # the Gram matrix has too few digits to go on with
+
+        # Polak-Ribiere, starting afresh where that would not go downhill.
+        square += bias_square
+        turn = (
+            max(0.0, square - with_last - _inner(work.last_gradient, gradient_image)) / last_square
+        )
+        carried = _inner(direction, gradient_image)
+        for way in range(ways):
+            carried += work.bias_direction[way] * work.bias_gradient[way]
+        if turn * carried > square / 2:
+            turn = 0.0
+        last_square = square
+        _mix(direction, turn, gradient, -1.0)
+        _mix(work.direction_effect, turn, work.gradient_effect, -1.0)
+        for way in range(ways):
+            work.bias_direction[way] = turn * work.bias_direction[way] - work.bias_newton[way]
+
+        overlap, length = _inner(weights, direction_image), _inner(direction, direction_image)
+        step = _line_search(work, c, turn * carried - square, overlap, max(length, 0.0))
+        _mix(weights, 1.0, direction, step)
+        for way in range(ways):
+            bias[way] += step * work.bias_direction[way]
+        weight_square += step * (2 * overlap + step * length)
+    return False
+
+
+@kernel
+def _fit(
+    weights: ndarray,
+    biases: ndarray,
+    converged: ndarray,
+    table: ndarray,
+    rows: ndarray,
+    labels: ndarray,
+    dual: bool,
+    c: float,
+    work: Any,
+) -> None:
+    samples = rows.shape[1]
+    for episode in range(len(rows)):
+        fitted, bias, members = weights[episode], biases[episode], rows[episode]
+        for matrix in (work.truth, work.logits, work.gradient_effect, work.direction_effect):
+            _clear(matrix)
+        for matrix in (fitted, work.gradient, work.last_gradient, work.direction):
+            _clear(matrix)
+        for way in range(len(bias)):
+            bias[way] = work.bias_newton[way] = work.bias_direction[way] = 0
+        for sample in range(samples):
+            work.truth[labels[episode, sample], sample] = 1
+        _advance(work, np.float64(0))
+        converged[episode] = _descend(fitted, bias, table, members, dual, c, work)
+        _effect(work.gradient_effect, fitted, table, members, dual, work)
+        for way in range(len(bias)):  # undo the centring
+            bias[way] -= _row_sum(work.gradient_effect, way) / samples
+
+
+def fit_logistic(
+    table: ndarray, rows: ndarray, labels: ndarray, ways: int, c: float, dual: bool
+) -> tuple[ndarray, ndarray, ndarray]:
+    """Weights [B, ways, width of table], intercepts [B, ways], and which episodes converged.
+
+    In the dual form, `table` and `rows` are those of the episodes' Gram matrices.
+    """
+    episodes, samples = rows.shape
+    weights = buffer(episodes, ways, table.shape[1])
+    biases, converged = np.empty((episodes, ways), np.float32), np.empty(episodes, np.bool_)
+    present = buffer(1, samples)
+    present[:, :samples] = 1
+    work = _Work._make(
+        [
+            present,
+            *buffer(6, ways, samples),
+            *buffer(3, ways, table.shape[1]),
+            *np.empty((3, ways), np.float32),
+            np.arange(ways, dtype=np.int32),
+        ]
+    )
+    _fit(weights, biases, converged, table, rows, labels, dual, float(c), work)
+    return weights, biases, converged

@@ -1,0 +1,195 @@
+"""A Numba type for one SIMD register of float32, with arithmetic.
+
+An episode's loops are a few registers long, too short for the compiler to vectorise well. So
+every row that a kernel touches is padded to whole registers, and kernels step by `LANES`.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from cache.compiling import subroutine
+
+WIDE = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+LANES = 16 if WIDE else 8
+I32 = ir.IntType(32)
+REGISTER = ir.VectorType(ir.FloatType(), LANES)
+Vector = Any  # for annotations
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="Vector")
+
+
+VECTOR = _VectorType()
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, REGISTER))
+
+
+def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+
+
+def broadcast(builder: Any, number: Any) -> Any:
+    single = builder.insert_element(ir.Constant(REGISTER, ir.Undefined), number, I32(0))
+    return shuffle(builder, single, single, [0] * LANES)
+
+
+def register_at(builder: Any, address: Any) -> Any:
+    return builder.bitcast(address, REGISTER.as_pointer())
+
+
+def _as_registers(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
+    return [
+        value
+        if kind == VECTOR
+        else broadcast(builder, context.cast(builder, value, kind, types.float32))
+        for kind, value in zip(signature.args, values, strict=True)
+    ]
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    kind = signature.args[0]
+    array = context.make_array(kind)(context, builder, values[0])
+    return register_at(
+        builder, cgutils.get_item_pointer(context, builder, kind, array, values[1:3])
+    )
+
+
+@intrinsic
+def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """`matrix[row, column : column + LANES]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature, values), align=4)
+
+    return VECTOR(matrix, types.intp, types.intp), generate
+
+
+@intrinsic
+def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[3], _address(context, builder, signature, values), align=4)
+
+    return types.void(matrix, types.intp, types.intp, VECTOR), generate
+
+
+def _lanewise(function: Any, arity: int, emit: Callable[..., Any]) -> None:
+    """Define `function` on vectors. A plain number among the arguments fills all lanes."""
+
+    def infer(_: Any) -> Any:
+        def result(*kinds: Any) -> Any:
+            return VECTOR if VECTOR in kinds else None
+
+        return (lambda a, b: result(a, b)) if arity == 2 else lambda a, b, c, d: result(a, b, c, d)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return emit(builder, *_as_registers(context, builder, signature, values))
+
+    type_callable(function)(infer)
+    mixes = [(VECTOR, VECTOR), (VECTOR, types.Number), (types.Number, VECTOR)]
+    for kinds in mixes if arity == 2 else [(types.Any,) * arity]:
+        lower_builtin(function, *kinds)(generate)
+
+
+def _arithmetic(instruction: str) -> Callable[..., Any]:
+    return lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"])
+
+
+def _if_less(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return _if_less(builder, a, b, b, a)
+
+
+def if_less(a: Vector, b: Vector, then: Vector, otherwise: Vector) -> Vector:
+    """In each lane, `then if a < b else otherwise`. For kernels only."""
+
+
+def maximum(a: Vector, b: Vector) -> Vector:
+    """The larger in each lane. For kernels only."""
+
+
+_lanewise(if_less, 4, _if_less)
+_lanewise(maximum, 2, _larger)
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    for _prefix in ("", "i"):
+        _lanewise(getattr(operator, _prefix + _name), 2, _arithmetic(_instruction))
+
+
+@intrinsic
+def splat(_: Any, number: Any) -> Any:
+    """A vector with `number` in every lane."""
+    return VECTOR(types.float32), lambda _, builder, __, values: broadcast(builder, values[0])
+
+
+@intrinsic
+def lane_numbers(_: Any) -> Any:
+    return VECTOR(), lambda *_: ir.Constant(REGISTER, [float(lane) for lane in range(LANES)])
+
+
+def _across_lanes(merge: Callable[..., Any]) -> Any:
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        vector, width = values[0], LANES
+        while width := width // 2:
+            halves = (list(range(start, start + width)) for start in (0, width))
+            vector = merge(builder, *(shuffle(builder, vector, vector, half) for half in halves))
+        return builder.extract_element(vector, I32(0))
+
+    return intrinsic(lambda _, vector: (types.float32(VECTOR), generate))
+
+
+total = _across_lanes(_arithmetic("fadd"))
+largest = _across_lanes(_larger)
+
+
+@intrinsic
+def tag_of(_: Any, tags: Any, vector: Any, number: Any) -> Any:
+    """The whole number that `tags` holds in the first lane where `vector` equals `number`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        equal = builder.fcmp_ordered("==", values[1], broadcast(builder, values[2]))
+        bits = builder.zext(builder.bitcast(equal, ir.IntType(LANES)), I32)
+        lane = builder.cttz(builder.or_(bits, I32(1 << LANES - 1)), cgutils.true_bit)
+        return builder.fptosi(builder.extract_element(values[0], lane), cgutils.intp_t)
+
+    return types.intp(VECTOR, VECTOR, types.float32), generate
+
+
+@intrinsic
+def _power_of_two(_: Any, rounded: Any) -> Any:
+    """2 ** n, for `rounded` = n + ROUNDER, whose lowest bits are n."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        whole = ir.VectorType(I32, LANES)
+        biased = builder.add(builder.bitcast(values[0], whole), ir.Constant(whole, [127] * LANES))
+        return builder.bitcast(builder.shl(biased, ir.Constant(whole, [23] * LANES)), REGISTER)
+
+    return VECTOR(VECTOR), generate
+
+
+ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to a whole number
+LN2 = float(np.log(2))
+LN2_HEAD = 355 / 512  # few enough bits that its multiples are exact
+
+
+@subroutine
+def exp(power: Vector) -> Vector:
+    """e ** power to float32 precision, for power <= 0. Powers under -60 count as -60."""
+    power = maximum(power, -60.0)
+    rounded = power * (1 / LN2) + ROUNDER
+    doublings = rounded - ROUNDER
+    rest = power - doublings * LN2_HEAD - doublings * (LN2 - LN2_HEAD)
+    series = 1 / 24 + rest * (1 / 120 + rest * (1 / 720 + rest * (1 / 5040)))
+    return (1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * series)))) * _power_of_two(
+        rounded
+    )

@@ -1,0 +1,162 @@
+"""The innermost loops of our two matrix products, unrolled so that all sums stay in registers.
+
+A tile that overhangs its matrix repeats the last row. Every entry is summed in the same order
+wherever it falls, so no result depends on its neighbours.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from headlab.kernels.simd import I32, LANES, REGISTER, WIDE, broadcast, register_at, shuffle
+
+HEIGHT = 5
+WIDTH = 5 if WIDE else 2  # AVX-512 has 32 registers, and AVX2 has 16
+INDEX = cgutils.intp_t
+
+
+class _Emitter:
+    """The few operations from which both tiles are built."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
+        self.builder = builder
+        self.arguments = [
+            context.make_array(kind)(context, builder, value)
+            if isinstance(kind, types.Array)
+            else value
+            for kind, value in zip(signature.args, values, strict=True)
+        ]
+
+    def length(self, array: Any, axis: int = 0) -> Any:
+        return self.builder.extract_value(array.shape, axis)
+
+    def clamped(self, first: Any, offsets: range, array: Any) -> list[Any]:
+        last = self.builder.sub(self.length(array), INDEX(1))
+        places = [self.builder.add(first, INDEX(offset)) for offset in offsets]
+        return [
+            self.builder.select(self.builder.icmp_signed("<", p, last), p, last) for p in places
+        ]
+
+    def row(self, matrix: Any, number: Any) -> Any:
+        return self.builder.gep(matrix.data, [self.builder.mul(number, self.length(matrix, 1))])
+
+    def listed_row(self, matrix: Any, rows: Any, place: Any) -> Any:
+        number = self.builder.load(self.builder.gep(rows.data, [place]))
+        return self.row(matrix, self.builder.sext(number, INDEX))
+
+    def register(self, row: Any, column: Any) -> Any:
+        return register_at(self.builder, self.builder.gep(row, [column]))
+
+    def prefetch(self, address: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
+        reading, into_second_level, data = I32(0), I32(2), I32(1)
+        byte = self.builder.bitcast(address, cgutils.voidptr_t)
+        self.builder.call(function, [byte, reading, into_second_level, data])
+
+    def accumulate(
+        self, count: int, stop: Any, step: int, factors: Callable[[Any], list[tuple[Any, Any]]]
+    ) -> list[Any]:
+        """`count` registers, each summing the product of its pair of factors over a loop."""
+        builder = self.builder
+        sums = [
+            cgutils.alloca_once_value(builder, ir.Constant(REGISTER, None)) for _ in range(count)
+        ]
+        with cgutils.for_range_slice(builder, INDEX(0), stop, INDEX(step)) as (place, _):
+            for running, pair in zip(sums, factors(place), strict=True):
+                product = builder.fmul(*pair, flags=["contract"])
+                builder.store(
+                    builder.fadd(builder.load(running), product, flags=["contract"]), running
+                )
+        return [builder.load(running) for running in sums]
+
+    def totals(self, registers: list[Any]) -> list[Any]:
+        """Each register's sum across its lanes. Folding two at a time saves most of the shuffles."""
+        count, span = len(registers), LANES
+        while span := span // 2:
+            low = [lane for lane in range(2 * LANES) if not lane & span]
+            high = [lane + span for lane in low]
+            pairs = zip(registers[::2], [*registers[1::2], registers[-1]], strict=False)
+            registers = [
+                self.builder.fadd(
+                    shuffle(self.builder, *pair, low), shuffle(self.builder, *pair, high)
+                )
+                for pair in pairs
+            ]
+        extract = self.builder.extract_element
+        return [extract(registers[place // LANES], I32(place % LANES)) for place in range(count)]
+
+
+def _all_contiguous(*arrays: Any) -> bool:
+    return all(array.layout == "C" for array in arrays)
+
+
+def dot_tile(fetch_ahead: bool) -> Any:
+    """Make `out[i + a, j + b] = left[left_rows[i + a]] . right[right_rows[j + b]]`.
+
+    With `fetch_ahead`, the next tile's right rows are requested from memory meanwhile.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        emit = _Emitter(context, builder, signature, values)
+        out, left, left_rows, i, right, right_rows, j = emit.arguments
+        downs = emit.clamped(i, range(HEIGHT), left_rows)
+        acrosses = emit.clamped(j, range(WIDTH * (1 + fetch_ahead)), right_rows)
+        lefts = [emit.listed_row(left, left_rows, place) for place in downs]
+        rights = [emit.listed_row(right, right_rows, place) for place in acrosses]
+
+        def factors(column: Any) -> list[tuple[Any, Any]]:
+            for row in rights[WIDTH:]:
+                emit.prefetch(emit.register(row, column))
+            loaded = [
+                builder.load(emit.register(row, column), align=4) for row in lefts + rights[:WIDTH]
+            ]
+            return [(a, b) for a in loaded[:HEIGHT] for b in loaded[HEIGHT:]]
+
+        sums = emit.totals(emit.accumulate(HEIGHT * WIDTH, emit.length(left, 1), LANES, factors))
+        for place, value in enumerate(sums):
+            row = emit.row(out, downs[place // WIDTH])
+            builder.store(value, builder.gep(row, [acrosses[place % WIDTH]]))
+
+    @intrinsic
+    def tile(
+        _: Any, out: Any, left: Any, left_rows: Any, i: Any, right: Any, right_rows: Any, j: Any
+    ) -> Any:
+        assert _all_contiguous(out, left, left_rows, right, right_rows)
+        return types.void(out, left, left_rows, types.intp, right, right_rows, types.intp), generate
+
+    return tile
+
+
+def blend_tile(height: int, registers: int) -> Any:
+    """Make `out[i + a, j:] = sum over s of weights[i + a, s] * table[rows[s], j:]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        emit = _Emitter(context, builder, signature, values)
+        out, weights, i, table, rows, j = emit.arguments
+        downs = emit.clamped(i, range(height), out)
+        columns = [builder.add(j, INDEX(LANES * register)) for register in range(registers)]
+
+        def factors(place: Any) -> list[tuple[Any, Any]]:
+            row = emit.listed_row(table, rows, place)
+            loaded = [builder.load(emit.register(row, column), align=4) for column in columns]
+            numbers = [
+                builder.load(builder.gep(emit.row(weights, down), [place])) for down in downs
+            ]
+            return [(broadcast(builder, number), part) for number in numbers for part in loaded]
+
+        sums = emit.accumulate(height * registers, emit.length(rows), 1, factors)
+        for place, value in enumerate(sums):
+            row = emit.row(out, downs[place // registers])
+            builder.store(value, emit.register(row, columns[place % registers]), align=4)
+
+    @intrinsic
+    def tile(_: Any, out: Any, weights: Any, i: Any, table: Any, rows: Any, j: Any) -> Any:
+        assert _all_contiguous(out, weights, table, rows)
+        return types.void(out, weights, types.intp, table, rows, types.intp), generate
+
+    return tile

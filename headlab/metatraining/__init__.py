@@ -1,0 +1,1 @@
+"""Training heads on the stored features of the base classes."""

@@ -1,0 +1,1 @@
+"""Many heads on many stores and settings, kept cell by cell."""
