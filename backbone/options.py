@@ -7,7 +7,7 @@ from cache.options import Checked, option
 
 RecipeName = Literal["supervised", "rotation", "shot-free", "episodic", "distill", "skd"]
 AugmentationName = Literal["none", "shift", "shift-flip", "shift-flip-jitter", "resized-crop"]
-ScheduleName = Literal["steps", "halving", "plateau", "one-cycle"]
+ScheduleName = Literal["steps", "plateau", "one-cycle"]
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class RunOptions(Checked):
         None, "How training images and stored views vary [by data set and backbone]."
     )
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
-    precision: Literal["auto", "float32", "bfloat16"] = option(
-        "auto", "auto is bfloat16 where the hardware has it."
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = option(
+        "auto", "auto: bfloat16 where the hardware has it, else float16 on a GPU."
     )
     compile: Literal["auto", "on", "off"] = option(
         "auto", "Use torch.compile; auto does so for long runs on a GPU."
@@ -53,17 +53,20 @@ class TrainOptions(Checked):
     train_ways: int | None = option(None, "Classes in a training episode.", least=2)
     train_shots: int | None = option(None, "Support images a class in training.", least=1)
     train_queries: int | None = option(None, "Query images a class in training.", least=1)
-    train_head: str = option("proto", "The head that episodic trains through: proto or feat.")
+    train_head: Literal["proto", "feat"] = option("proto", "The head that episodic trains through.")
     rotation_weight: float = option(2.0, "Weight of the rotation loss.", least=0)
     entropy_weight: float = option(1.0, "Weight of shot-free's entropy term.", least=0)
     identity_width: int = option(
         1, "Width of shot-free's identities, in embedding widths.", least=1, most=100
     )
+    identity_map: Literal["project", "lift"] = option(
+        "project", "Project wider identities down, or lift the embedding up to them."
+    )
     dropout: float = option(0.1, "Dropout on the embedding, in shot-free.", least=0, most=0.95)
-    teacher: str | None = option(None, "The checkpoint that distill learns from.")
+    teacher: str | None = option(None, "The checkpoint that distill and skd learn from.")
     freeze_batch_norm: bool = option(False, "Keep BatchNorm's statistics as they are.")
-    validations: int = option(
-        20, "How often in the run to validate and keep the best network.", least=1, most=100_000
+    validations: int | None = option(
+        None, "How often in the run to validate and keep the best network.", least=1, most=100_000
     )
 
 

@@ -1,0 +1,99 @@
+"""Images to embeddings, through a copy of the network that is arranged for speed."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import nn
+from torch.fx.experimental.optimization import fuse
+
+from backbone.augmentation import Viewer
+from backbone.data.decoding import Picture, _as_rgb
+from backbone.data.parallel import decode_batches, describe_failures
+from backbone.hardware import Hardware
+from backbone.networks.model import Backbone
+from backbone.options import RunOptions
+from cache.errors import HeadlabError
+from cache.layout import normalise
+
+# The most images and pixels in a batch: near a CPU's cache, and enough to keep a GPU busy.
+CPU_BATCH, GPU_BATCH = (64, 1 << 19), (2048, 1 << 22)
+
+
+class Embedder:
+    """Embeds with a backbone, which it leaves unchanged. Keep one for repeated calls."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        hardware: Hardware | None = None,
+        viewer: Viewer | None = None,
+        compiled: bool = False,
+    ) -> None:
+        self.hardware = hardware or Hardware.alone(RunOptions())
+        self.viewer = (viewer or Viewer(backbone.preprocessing)).to(self.hardware.device)
+        self.dim, self.layout = backbone.dim, backbone.layout()
+        network: Any = _for_inference(backbone, self.hardware.dtype)
+        network.to(self.hardware.device, memory_format=self.layout)
+        self.network = torch.compile(network) if compiled else network
+        images, pixels = GPU_BATCH if self.hardware.on_gpu else CPU_BATCH
+        self.batch_size = max(1, min(images, pixels // self.viewer.size**2))
+
+    def embed(self, images: Sequence[Picture | Image.Image] | np.ndarray) -> np.ndarray:
+        """Unit-length float32 [n, dim] for paths, PIL images or uint8 arrays [height, width, 3]."""
+        pictures = [_as_picture(image) for image in images]
+        raw, failures = np.empty((len(pictures), self.dim), np.float32), {}
+        for rows, pixels, failed in (
+            decode_batches(pictures, self.viewer.source) if pictures else []
+        ):
+            failures |= failed
+            if not failures:
+                raw[rows] = self.embed_pixels(pixels)
+        if failures:
+            named = {f"{row} ({str(pictures[row])[:200]})": why for row, why in failures.items()}
+            raise HeadlabError(f"Cannot read these images:{describe_failures(named)}")
+        return normalise(raw, "The network's output")[0] if pictures else raw
+
+    def embed_pixels(self, pixels: np.ndarray, draws: np.ndarray | None = None) -> np.ndarray:
+        """Raw float32 [n, dim] for pixels decoded to `viewer.source`; `draws` augment them."""
+        hardware = self.hardware
+        with torch.inference_mode(), hardware.working():
+            raw = torch.empty(len(pixels), self.dim, device=hardware.device)
+            for start in range(0, len(pixels), self.batch_size):
+                rows = slice(start, start + self.batch_size)
+                chosen = None if draws is None else hardware.upload(draws[rows])
+                images = self.viewer(hardware.upload(pixels[rows]), chosen)
+                with hardware.autocast():
+                    raw[rows] = self.network(images.contiguous(memory_format=self.layout))
+            return raw.cpu().numpy()
+
+
+def _for_inference(backbone: Backbone, dtype: torch.dtype) -> nn.Module:
+    """A copy with BatchNorm folded away and the weights already in the working precision."""
+    network = copy.deepcopy(backbone.network).eval()
+    if any(type(layer) is nn.BatchNorm2d for layer in network.modules()):
+        with suppress(Exception):  # what cannot be traced runs as it is
+            folded = fuse(network)
+            # Folding is wrong for a convolution that is used twice, for one.
+            network = folded if backbone.agrees_with(folded) else network
+    for layer in network.modules():
+        if type(layer) in (nn.Conv2d, nn.Linear):
+            layer.to(dtype)
+    return network
+
+
+def _as_picture(image: Picture | Image.Image) -> Picture:
+    if isinstance(image, Image.Image):
+        return np.asarray(_as_rgb(ImageOps.exif_transpose(image)))
+    if isinstance(image, np.ndarray):
+        if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (3,), (4,)):
+            raise HeadlabError(
+                "Expected each image as uint8 [height, width] or [height, width, 3 or 4], "
+                f"but got {image.dtype} {list(image.shape)}."
+            )
+        return image if image.shape[2:] == (3,) else _as_picture(Image.fromarray(image))
+    return image

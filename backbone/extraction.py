@@ -1,0 +1,125 @@
+"""Embedding a whole data set into a store, a block at a time."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from backbone.augmentation import AUGMENTATION_RULES, DRAWS, Viewer, choose_augmentation
+from backbone.data.decoding import DECODING_RULES, Geometry
+from backbone.data.imageset import ImageSet
+from backbone.embedding import Embedder
+from backbone.hardware import Hardware
+from backbone.networks.model import Backbone
+from backbone.options import RunOptions
+from cache.errors import HeadlabError
+from cache.layout import SPLITS, Block, Provenance
+from cache.progress import progress
+from cache.writer import BlockWriter, writing
+
+COMPILING_PAYS_FROM = 3_000_000  # images through the network
+
+
+def extract_store(
+    data: ImageSet, backbone: Backbone, out: Path, views: int, run: RunOptions
+) -> None:
+    """Fill or resume the store `out` with each image's clean view and `views` augmented ones."""
+    hardware = Hardware.shared(run)
+    viewer = viewer_for(data, backbone, views, run)
+    opened = (
+        writing(
+            out,
+            {name: split.items for name, split in data.splits.items()},
+            views=views + 1,
+            dim=backbone.dim,
+            provenance=_provenance(data, backbone, _settings(viewer, views, run.seed, hardware)),
+            extras=_extras(data, backbone),
+            overwrite=run.overwrite,
+        )
+        if hardware.leads
+        else nullcontext([])
+    )
+    with opened as missing:
+        blocks = hardware.from_leader(missing)[hardware.rank :: hardware.processes]
+        if blocks:
+            total = (views + 1) * sum(block.stop - block.start for block in blocks)
+            compiled = hardware.compiles(total >= COMPILING_PAYS_FROM)
+            embedder, writer = Embedder(backbone, hardware, viewer, compiled), BlockWriter(out)
+            silent = not hardware.leads
+            with progress(what="Embedding", unit="images", total=total, disable=silent) as bar:
+                for block, pixels in _decoded_ahead(data, blocks, viewer.source):
+                    raw = np.empty((views + 1, len(pixels), backbone.dim), np.float32)
+                    for view in range(views + 1):
+                        raw[view] = embedder.embed_pixels(pixels, _draws(run.seed, block, view))
+                        bar.update(len(pixels))
+                    writer.write(block, raw)
+        hardware.wait_for_all()
+    hardware.wait_for_all()
+
+
+def viewer_for(data: ImageSet, backbone: Backbone, views: int, run: RunOptions) -> Viewer:
+    augmentation = choose_augmentation(run.augmentation, data, backbone.preprocessing)
+    if views and augmentation == "none":
+        raise HeadlabError("Without augmentation all views would be alike. Add --views 0.")
+    return Viewer(backbone.preprocessing, augmentation, data.side)
+
+
+def _draws(seed: int, block: Block, view: int) -> np.ndarray | None:
+    """Keyed on the block, so that a view is the same whichever run or process makes it."""
+    if view == 0:
+        return None
+    random = np.random.default_rng([SPLITS.index(block.split), block.number, view, seed])
+    return random.random((block.stop - block.start, DRAWS), np.float32)
+
+
+def _decoded_ahead(
+    data: ImageSet, blocks: list[Block], geometry: Geometry
+) -> Iterator[tuple[Block, np.ndarray]]:
+    """Each block with its pixels, while the next block is being decoded."""
+    with ThreadPoolExecutor(1) as pool:
+        jobs = (pool.submit(data.splits[b.split].pixels, geometry, b.rows) for b in blocks)
+        coming: Any = next(jobs)
+        for block in blocks:
+            pixels, coming = coming.result(), next(jobs, None)
+            yield block, pixels
+
+
+def _settings(viewer: Viewer, views: int, seed: int, hardware: Hardware) -> dict[str, Any]:
+    settings = {
+        "image_size": viewer.size,
+        "precision": hardware.precision,
+        "decoding": DECODING_RULES,
+    }
+    varying = {"augmentation": viewer.augmentation, "view_rules": AUGMENTATION_RULES, "seed": seed}
+    return settings | varying if views else settings
+
+
+def _provenance(data: ImageSet, backbone: Backbone, settings: dict[str, Any]) -> Provenance:
+    history = backbone.history
+    notes: dict[str, Any] = {"data": data.description}
+    if history.training:
+        notes |= {
+            "training": history.training,
+            "plan": history.plan,
+            "training_curve": history.curve,
+        }
+    return Provenance(
+        backbone=backbone.name,
+        backbone_fingerprint=backbone.fingerprint,
+        content_fingerprint=data.fingerprint,
+        settings=settings,
+        pretraining=history.pretraining,
+        trained_classes=history.trained_classes,
+        notes=notes,
+    )
+
+
+def _extras(data: ImageSet, backbone: Backbone) -> dict[str, np.ndarray]:
+    extras = {name: tensor.numpy() for name, tensor in backbone.extras.items()}
+    base = data.splits.get("train")
+    if base is None or list(base.items.class_names) != backbone.history.base_classes:
+        extras.pop("shot_free_identities", None)  # their rows would stand for other classes
+    return extras

@@ -1,0 +1,1 @@
+"""Networks: building them, loading them from any source, and saving them whole."""

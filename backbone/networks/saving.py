@@ -1,0 +1,96 @@
+"""A backbone as a folder, `network.json` beside `weights.safetensors`, that opens offline."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from torch import nn
+
+from backbone.networks.architectures import Blueprint
+from backbone.networks.model import Backbone, History, Preprocessing
+from backbone.networks.tensors import (
+    load_every_tensor,
+    prefixed,
+    read_tensors,
+    under,
+    write_tensors,
+)
+from cache.errors import HeadlabError
+from cache.files import read_versioned, write_json
+from cache.fingerprints import fingerprint
+from cache.progress import say
+
+FORMAT, FORMAT_VERSION = "headlab network", 1
+MARKER, WEIGHTS = "network.json", "weights.safetensors"
+
+State = Literal["training", "diverged", "finished"]
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    state: State
+    blueprint: Blueprint
+    preprocessing: Preprocessing
+    history: History
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(msgspec.to_builtins(self))
+
+
+def save_backbone(backbone: Backbone, folder: Path, state: State = "finished") -> None:
+    """Write into a folder that the caller owns. While `training` there are no weights to write."""
+    description = Description(
+        backbone.name, state, backbone.blueprint, backbone.preprocessing, backbone.history
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    if state != "training":
+        tensors = prefixed("network.", backbone.network.state_dict())
+        tensors |= prefixed("beside.", backbone.beside) | prefixed("extras.", backbone.extras)
+        write_tensors(folder / WEIGHTS, tensors, description.fingerprint)
+    header: dict[str, Any] = {"format": FORMAT, "format_version": FORMAT_VERSION}
+    write_json(folder / MARKER, header | msgspec.to_builtins(description))
+
+
+def read_description(folder: Path) -> Description:
+    content = read_versioned(folder / MARKER, FORMAT, FORMAT_VERSION)
+    try:
+        return msgspec.convert(content, Description)
+    except msgspec.ValidationError as error:
+        raise HeadlabError(f"{folder / MARKER} is damaged: {error}.") from None
+
+
+def read_backbone(folder: Path, module: nn.Module | None = None) -> Backbone:
+    """The saved backbone. One that was a user's own module needs that module to load into."""
+    saved = read_description(folder)
+    if saved.state == "training":
+        raise HeadlabError(
+            f"The training of {folder} is unfinished. To resume, run the command that began it."
+        )
+    if saved.state == "diverged":
+        say(f"The training of {folder} diverged; this is its last good checkpoint.")
+    if saved.blueprint.architecture is None and module is None:
+        raise HeadlabError(
+            f"{folder} holds weights for a module of your own, whose code is not saved. "
+            "Load it from Python: load_backbone(folder, module=YourModule())."
+        )
+    return read_weights(folder, saved, saved.blueprint.build(module))
+
+
+def read_weights(folder: Path, saved: Description, network: nn.Module) -> Backbone:
+    """Load the folder's weights into `network`, which was built as `saved` describes."""
+    tensors, belongs_to = read_tensors(folder / WEIGHTS)
+    if belongs_to != saved.fingerprint:
+        raise HeadlabError(f"{folder} is damaged: {MARKER} and {WEIGHTS} do not belong together.")
+    load_every_tensor(network, under("network.", tensors), folder)
+    return Backbone(
+        saved.name,
+        network,
+        saved.blueprint,
+        saved.preprocessing,
+        saved.history,
+        under("beside.", tensors),
+        under("extras.", tensors),
+    )

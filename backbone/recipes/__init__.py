@@ -1,0 +1,1 @@
+"""Training objectives. Each is a module that turns a batch into a loss."""

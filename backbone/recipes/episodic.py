@@ -1,0 +1,55 @@
+"""Training end to end through a differentiable head, on unit-length embeddings as in a store.
+
+A head has `forward(support [B, S, d], labels [B, S], query [B, Q, d]) -> logits [B, Q, ways]`.
+Its `auxiliary_loss(support, labels, query, query_labels)`, if it has one, is added as it is.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from backbone.networks.model import Tensors
+from backbone.networks.tensors import prefixed
+from backbone.recipes.base import Ingredients, Recipe
+
+
+class ProtoNet(nn.Module):
+    """Snell et al. (2017): minus the squared distance to each class's mean, times a learned scale.
+
+    Without `ways` it reads their number from the labels, which makes a GPU wait.
+    """
+
+    def __init__(self, ways: int | None = None, scale: float = 10.0) -> None:
+        super().__init__()
+        self.ways = ways
+        self.log_scale = nn.Parameter(torch.tensor(math.log(scale)))
+
+    def forward(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+        ways = self.ways if self.ways and self.training else int(labels.max()) + 1
+        members = (labels[:, None, :] == torch.arange(ways, device=labels.device)[:, None]).float()
+        means = members @ support / members.sum(2, keepdim=True)  # [B, ways, d]
+        # The query's own length is the same for every class, so it is left out.
+        return self.log_scale.exp() * (2 * query @ means.mT - means.square().sum(2)[:, None])
+
+
+class Episodic(Recipe):
+    def __init__(self, given: Ingredients) -> None:
+        super().__init__(given)
+        make = given.make_head
+        self.head = make(given.backbone.dim) if make else ProtoNet(self.plan.ways)
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        sizes = [self.plan.ways * self.plan.shots, self.plan.ways * self.plan.queries]
+        unit = functional.normalize(self.embed(images), dim=1).unflatten(0, labels.shape)
+        support, query = unit.split(sizes, dim=1)
+        support_labels, query_labels = self.ways_of(labels)[1].split(sizes, dim=1)
+        logits = self.head(support, support_labels, query)
+        loss = functional.cross_entropy(logits.flatten(0, 1), query_labels.flatten())
+        if auxiliary := getattr(self.head, "auxiliary_loss", None):
+            loss = loss + auxiliary(support, support_labels, query, query_labels)
+        return loss
+
+    def extras(self) -> Tensors:
+        return prefixed("head.", self.head.state_dict())
