@@ -1,20 +1,55 @@
 """The options of fit, predict and export."""
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
-from cache.options import Checked, option
+from backbone.data.options import DataOptions
+from backbone.options import RunOptions
+from cache.options import Checked, option, options_of
+
+DEFAULT_BACKBONE = "timm:vit_small_patch14_dinov2.lvd142m"
+UNKNOWN = "unknown"
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+def _as_in(owner: type, name: str) -> Any:
+    known = options_of(owner)[name]
+    return option(known.default, known.help, least=known.least, most=known.most)
 
 
 @dataclass(frozen=True)
 class FitOptions(Checked):
-    device: str = option("auto", "auto, cpu, cuda or cuda:N.")
+    backbone: str | None = option(
+        None, "timm:NAME or a checkpoint [the model's own, or else DINOv2 small]."
+    )
+    head: str | None = option(None, "A SPEC or a grid [chosen by cross-validation].")
+    unknown_rate: float = option(
+        0.05, "Share of known classes' photos that predict --unknown may lose.", least=0, most=0.5
+    )
+    copy_distance: float = option(
+        0.05, "Photos nearer than this share of the mean distance are copies.", least=0, most=1
+    )
+    skip_unreadable: bool = _as_in(DataOptions, "skip_unreadable")
+    class_depth: int | None = _as_in(DataOptions, "class_depth")
+    group_by_folder: bool = _as_in(DataOptions, "group_by_folder")
+    merge_splits: bool = _as_in(DataOptions, "merge_splits")
+    characters: bool = _as_in(DataOptions, "characters")
+    image_size: int | None = _as_in(RunOptions, "image_size")
+    device: str = _as_in(RunOptions, "device")
+    precision: Precision = _as_in(RunOptions, "precision")
+    overwrite: bool = option(False, "Replace a model of wholly different classes.")
 
 
 @dataclass(frozen=True)
 class PredictOptions(Checked):
-    device: str = option("auto", "auto, cpu, cuda or cuda:N.")
+    unknown: bool = option(False, f"Answer {UNKNOWN!r} for a photo that resembles no class.")
+    runners_up: int = option(2, "How many further classes to list.", least=0, most=1000)
+    device: str = _as_in(RunOptions, "device")
+    precision: Precision = _as_in(RunOptions, "precision")
+    overwrite: bool = option(False, "Replace a file that predict did not write.")
 
 
 @dataclass(frozen=True)
 class ExportOptions(Checked):
-    device: str = option("auto", "auto, cpu, cuda or cuda:N.")
+    overwrite: bool = option(False, "Replace a file that export did not write.")

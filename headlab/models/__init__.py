@@ -1,0 +1,1 @@
+"""From labelled embeddings to a calibrated classifier and its folder. No backbone is needed."""
