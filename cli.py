@@ -179,6 +179,14 @@ def info(store: str, verify: bool) -> None:
         click.echo("Every checksum matches.")
 
 
+def show_preset(context: click.Context, _: click.Parameter, name: str | None) -> None:
+    if name is not None:
+        from headlab.sweeps.config import preset_text
+
+        click.echo(preset_text(name), nl=False)
+        context.exit()
+
+
 def list_heads(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
         from headlab.contract.registry import describe_heads
@@ -206,6 +214,14 @@ def list_heads(context: click.Context, _: click.Parameter, wanted: bool) -> None
     expose_value=False,
     callback=list_heads,
     help="List the heads and their options.",
+)
+@click.option(
+    "--show-preset",
+    metavar="NAME",
+    is_eager=True,
+    expose_value=False,
+    callback=show_preset,
+    help="Print a preset as TOML, to copy and edit.",
 )
 @takes("options", SweepOptions, as_given=True)
 def sweep_heads(

@@ -30,6 +30,7 @@ _HOMES = {
     "headlab.episodes.saving": ["load_episodes"],
     "headlab.evaluation.result": ["Result", "evaluate"],
     "headlab.stats.comparison": ["compare"],
+    "headlab.sweeps.sweep": ["sweep_heads"],
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_HOME_OF)

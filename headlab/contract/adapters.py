@@ -44,12 +44,7 @@ class FunctionHead(Head):
     def scores(self, batch: Batch) -> np.ndarray:
         if self.batched:
             return self._call(batch.support, batch.support_labels, batch.query)
-        # Gathering one episode at a time leaves it in the nearest cache for the function.
-        supports, queries = batch.support_table.embeddings, batch.query_table.embeddings
-        episodes = zip(batch.support_rows, batch.support_labels, batch.query_rows, strict=True)
-        return np.array(
-            [self._call(supports[rows], labels, queries[asked]) for rows, labels, asked in episodes]
-        )
+        return np.array([self._call(*episode) for episode in batch.episodes()])
 
     def _call(self, *arrays: np.ndarray) -> Any:
         if not self.torch:

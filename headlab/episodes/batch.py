@@ -64,10 +64,15 @@ class Batch:
             self.support_table.mapped(change), self.query_table.mapped(change), slice(None)
         )
 
+    def averaged(self, views: int) -> "Batch":
+        """The same episodes with each image, queries too, as its mean: see `Table.averaged`."""
+        tables = self.support_table.averaged(views), self.query_table.averaged(views)
+        return self._on(*tables, slice(None))
+
     @property
     def support(self) -> np.ndarray:
         """float32 [B, S, d]."""
-        return self.support_table.embeddings[self.support_rows]
+        return self.gathered(self.support_table, self.support_rows)
 
     @property
     def support_labels(self) -> np.ndarray:
@@ -77,7 +82,21 @@ class Batch:
     @property
     def query(self) -> np.ndarray:
         """float32 [B, Q, d]."""
-        return self.query_table.embeddings[self.query_rows]
+        return self.gathered(self.query_table, self.query_rows)
+
+    def gathered(self, table: Table, rows: np.ndarray) -> np.ndarray:
+        return table.embeddings[rows]
+
+    def episodes(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Support, labels and queries of one episode at a time, which stays in the nearest cache."""
+        for rows, labels, asked in zip(
+            self.support_rows, self.support_labels, self.query_rows, strict=True
+        ):
+            yield (
+                self.gathered(self.support_table, rows),
+                labels,
+                self.gathered(self.query_table, asked),
+            )
 
     def support_views(self, views: int) -> np.ndarray:
         """The first `views` augmented views of the support, float32 [B, S, views, d]."""

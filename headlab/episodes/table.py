@@ -31,6 +31,7 @@ class Table:
         self._augmented: np.ndarray | None = None
         self._norms: np.ndarray | None = None
         self._derived: WeakKeyDictionary[object, dict[str, Table]] = WeakKeyDictionary()
+        self._averages: dict[int, Table] = {}
         self._lock = threading.RLock()
 
     @classmethod
@@ -77,6 +78,29 @@ class Table:
         )
         table._clean = self.padded_augmented(views).reshape(table.rows, -1)
         return table
+
+    def averaged(self, views: int) -> "Table":
+        """One view: the mean of the clean view and up to `views` others, which are not kept.
+
+        Its rows are shorter than 1, and its norms are the clean view's.
+        """
+        count = min(views, self.views) + 1
+
+        def read_mean(_: int, out: np.ndarray) -> None:
+            self._read_view(0, out)
+            other = np.empty_like(out)
+            for view in range(1, count):
+                self._read_view(view, other)
+                out += other
+            out /= count
+
+        if count == 1:
+            return self
+        with self._lock:
+            if count not in self._averages:
+                shape = (1, self.rows, self.dim)
+                self._averages[count] = Table(shape, read_mean, lambda: self.norms[:1])
+            return self._averages[count]
 
     @property
     def norms(self) -> np.ndarray:

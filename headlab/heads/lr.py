@@ -17,7 +17,7 @@ class LogisticRegression(FittedHead, LinearHead):
 
     name = "lr"
     scores_are = "logits"
-    C: float = option(1.0, "Inverse strength of the penalty.", least=1e-6, most=1e6)
+    C: float = option(1.0, "Inverse strength of the penalty.", least=1e-6, most=1e5)
 
     def weights(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         batch = self.fitted_on(batch)

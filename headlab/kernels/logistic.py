@@ -200,9 +200,16 @@ def _descend(
 
         square = _inner(gradient, gradient_image)
         doubt = ROUNDING * _inner(gradient, gradient) if dual else 0.0
-        allowed = TOLERANCE**2 * weight_square + floor
-        if square + doubt <= allowed and bias_distance**2 <= allowed / ways + ROUNDING**2:
-            return True
+        allowed = TOLERANCE**2 * weight_square
+        if square + doubt <= allowed + floor:
+            if bias_distance**2 <= allowed / ways + (5 * ROUNDING) ** 2:
+                # Large coefficients that nearly cancel magnify the Gram matrix's rounding.
+                return not dual or ROUNDING * _inner(weights, weights) <= TOLERANCE * weight_square
+            if square <= floor:  # mere rounding, which must not drown the intercepts' signal
+                square = doubt = 0.0
+                last_square = math.inf
+                _clear(gradient)
+                _clear(work.gradient_effect)
         if not square + bias_square > doubt:
             return False  # the Gram matrix has too few digits to go on with
 

@@ -1,0 +1,1 @@
+"""Timings beside their baselines, and other measurements too long for the tests."""

@@ -1,0 +1,1 @@
+"""What the `auto` head learns from the base classes, and how it chooses on validation."""
