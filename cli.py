@@ -82,7 +82,7 @@ def takes(keyword: str, owner: type, as_given: bool = False) -> Callable[[Comman
 
 def out(what: str, **settings: Any) -> Callable[[Command], Command]:
     kind = click.Path(path_type=Path)
-    return click.option("--out", type=kind, help=what, **{"required": True} | settings)
+    return click.option("--out", type=kind, help=what, required=not settings, **settings)
 
 
 def reuse_memory() -> None:
@@ -100,7 +100,7 @@ def main() -> None:
 
 
 @main.command()
-@out("The folder to work in.", default="demo", required=False, show_default=True)
+@out("The folder to work in.", default="demo", show_default=True)
 def demo(out: Path) -> None:
     """Run the whole pipeline on images made on the spot."""
     from headlab.workflows.demo import demo

@@ -48,4 +48,5 @@ def machine() -> str:
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("numba", "numpy", "scikit-learn", "torch")
     )
-    return f"{thread_count()} {platform.machine()} cores, Python {platform.python_version()}, {libraries}"
+    cores = f"{thread_count()} {platform.machine()} cores"
+    return f"{cores}, Python {platform.python_version()}, {libraries}"

@@ -86,9 +86,13 @@ def parse_scalar(text: str) -> Any:
     return text
 
 
-@cache
 def options_of(owner: type) -> dict[str, Option]:
     """The fields of a dataclass that its constructor takes."""
+    return _options_of(owner)
+
+
+@cache
+def _options_of(owner: Any) -> dict[str, Option]:
     hints = typing.get_type_hints(owner)
     return {
         field.name: Option(field.name, hints[field.name], field.default, **field.metadata)
@@ -99,7 +103,7 @@ def options_of(owner: type) -> dict[str, Option]:
 
 def build(owner: type[T], values: Mapping[str, Any], label: str = "") -> T:
     """An instance of the dataclass `owner` from loosely typed values. Keys may use - for _."""
-    known = options_of(owner)  # type: ignore[arg-type]
+    known = options_of(owner)
     converted = {}
     for key, value in values.items():
         name = key.replace("-", "_")

@@ -179,15 +179,15 @@ def _lay_out(
                 compressors=None,
             )
         text = np.dtypes.StringDType()
-        for array, values, kind, axis in (
+        for array, values, stored_as, axis in (
             ("labels", items.labels, np.int64, "item"),
             ("groups", items.groups, np.int64, "item"),
             ("ids", items.ids, text, "item"),
             ("class_names", items.class_names, text, "class"),
         ):
             if values is not None:
-                data = np.asarray(values, kind)
+                data = np.asarray(values, stored_as)
                 group.create_array(array, data=data, dimension_names=(axis,), overwrite=True)
     for name, values in extras.items():
-        axes = tuple(f"{name}_{axis}" for axis in range(values.ndim))
-        zarr.open_group(folder / "extras").create_array(name, data=values, dimension_names=axes)
+        labels = [f"{name}_{axis}" for axis in range(values.ndim)]
+        zarr.open_group(folder / "extras").create_array(name, data=values, dimension_names=labels)

@@ -81,7 +81,7 @@ class Draw(NamedTuple):
         return cls._make([*arrays, np.empty(episodes, np.int32)])
 
     def select(self, episodes: slice | np.ndarray) -> "Draw":
-        return self._make(array[episodes] for array in self)
+        return Draw(*(array[episodes] for array in self))
 
 
 class _Work(NamedTuple):

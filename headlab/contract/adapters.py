@@ -83,8 +83,8 @@ def adapt(thing: Any, options: Mapping[str, Any]) -> Head:
         head = FunctionHead(function=thing, keywords=values, **calling)
     else:
         raise HeadlabError(
-            f"{thing!r} is not a head. Give a SPEC, a headlab.Head, a function of (support, labels, "
-            "query), a scikit-learn classifier or a torch module."
+            f"{thing!r} is not a head. Give a SPEC, a headlab.Head, a function of "
+            "(support, labels, query), a scikit-learn classifier or a torch module."
         )
     vars(head).update(traits)
     typed = (f"{key}={value}" for key, value in options.items())

@@ -121,7 +121,8 @@ class _Examination:
         query, kept = self.task.query, max(1, self.task.query.shape[1] // 3)
         crowded = np.hstack([query[:, :kept], np.repeat(query[:, -1:], query.shape[1] - kept, 1)])
         for others in (crowded, query[:, :kept]):
-            self.expect(first[:, :kept], self.scores(replace(self.task, query=others))[:, :kept], ROUNDING, (
+            scores = self.scores(replace(self.task, query=others))
+            self.expect(first[:, :kept], scores[:, :kept], ROUNDING, (
                 "scores a query by the other queries. If it is meant to, declare it transductive"
             ))  # fmt: skip
 

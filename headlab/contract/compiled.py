@@ -17,7 +17,7 @@ class KernelHead(Head):
 
 
 class FittedHead(KernelHead):
-    """A head that solves a problem on the support, in one of two forms that give the same scores."""
+    """A head that solves a problem on the support, or on its augmented views."""
 
     def fitted_on(self, batch: Batch) -> Batch:
         views = self.views_used(batch.support_table.views)

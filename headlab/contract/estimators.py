@@ -44,7 +44,7 @@ class GivenEstimator(EstimatorHead):
 
     @classmethod
     def of(cls, given: Any, options: Mapping[str, Any]) -> "GivenEstimator":
-        """From an estimator or its class. Options are its parameters, as `set_params` names them."""
+        """From an estimator or its class. Options are as `set_params` names them."""
         template = clone(given() if isinstance(given, type) else given)
         known = template.get_params()
         for name in options.keys() - known.keys():

@@ -9,7 +9,7 @@ import sklearn
 def fit_each(
     estimator: Any, support: np.ndarray, labels: np.ndarray, query: np.ndarray
 ) -> np.ndarray:
-    """Scores [B, Q, ways]: probabilities where those agree with `predict`, and else 1 for its choice."""
+    """Scores [B, Q, ways]: probabilities where they agree with `predict`, else one-hot."""
     ways = np.arange(labels.max() + 1)
     scores = np.empty((*query.shape[:2], len(ways)))
     for episode in range(len(scores)):

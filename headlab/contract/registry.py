@@ -49,7 +49,7 @@ def describe_heads() -> str:
         lines.append(
             f"{name}: {(kind.__doc__ or '').splitlines()[0]}" + f" [{declared}]" * bool(declared)
         )
-        for known in options_of(kind).values():  # type: ignore[arg-type]
+        for known in options_of(kind).values():
             lines.append(f"    {f'{known.name}={known.default}':<28} {known.help}")
     lines += [
         f"{point.name}: from {point.value}" for point in entry_points(group=ENTRY_POINT_GROUP)

@@ -34,7 +34,7 @@ class Batch:
     ) -> None:
         self.support_table, self.query_table, self.ways = support_table, query_table, ways
         self.support_rows, self.labels, self.query_rows = (
-            np.require(array, np.int32, "CW") for array in (support_rows, labels, query_rows)
+            np.require(array, np.int32, ["C", "W"]) for array in (support_rows, labels, query_rows)
         )
         self.supports, self.queries = support_rows.shape[1], query_rows.shape[1]
         self.dim = support_table.dim
@@ -43,7 +43,7 @@ class Batch:
 
     @classmethod
     def of(cls, support: np.ndarray, labels: np.ndarray, query: np.ndarray) -> "Batch":
-        """A batch of unit-length `support` [B, S, d], `labels` [B, S] from 0, and `query` [B, Q, d]."""
+        """From unit-length `support` [B, S, d], `labels` [B, S] from 0, and `query` [B, Q, d]."""
         (supports, rows), (queries, query_rows) = as_rows(support), as_rows(query)
         order = np.argsort(labels, axis=1, kind="stable")
         rows, labels = (np.take_along_axis(array, order, 1) for array in (rows, labels))
@@ -88,7 +88,7 @@ class Batch:
         return table.embeddings[rows]
 
     def episodes(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Support, labels and queries of one episode at a time, which stays in the nearest cache."""
+        """Support, labels and queries, one episode at a time so that it stays in cache."""
         for rows, labels, asked in zip(
             self.support_rows, self.support_labels, self.query_rows, strict=True
         ):
@@ -179,7 +179,7 @@ class Batch:
 def batches_of(
     draw: Draw, support_table: Table, query_table: Table
 ) -> Iterator[tuple[np.ndarray, Batch, np.ndarray]]:
-    """Sort drawn episodes by size. Yields their places in `draw`, the batch, and its query labels."""
+    """For each size of episode in `draw`: their places, their batch, and its query labels."""
     if draw.support[:, -1].min() >= 0 and draw.query[:, -1].min() >= 0:
         support = support_table, draw.support, draw.support_labels
         batch = Batch(*support, query_table, draw.query, int(draw.ways[0]))

@@ -50,7 +50,7 @@ class Features:
         for name, values in (("labels", labels), ("ids", ids), ("groups", groups)):
             if values is not None and np.shape(values) != (rows,):
                 raise HeadlabError(
-                    f"Expected {rows} {name}, one for each row, but got shape {list(np.shape(values))}."
+                    f"Expected {rows} {name}, one a row, but got shape {list(np.shape(values))}."
                 )
         present, numbered = _number(labels, "labels")
         if class_names is not None:

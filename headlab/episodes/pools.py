@@ -66,8 +66,8 @@ def _require(
     named_by: Features | None = None,
 ) -> None:
     names, sizes = (named_by or features).class_names, pool.sizes
-    short = np.flatnonzero(sizes < shots + queries)
-    if len(short):
+    short = np.flatnonzero(sizes < shots + queries).tolist()
+    if short:
         why = " (with Dirichlet proportions, one class may get all the queries)" * bool(
             shape.dirichlet
         )

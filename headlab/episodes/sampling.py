@@ -21,7 +21,7 @@ EPISODES_AT_ONCE = 2500
 
 
 class Episodes:
-    """A fixed sequence of episodes. Its arrays have a row for each, padded with -1 where sizes vary."""
+    """A fixed sequence of episodes. Arrays have a row each, padded with -1 where sizes vary."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class Episodes:
         return fingerprint(sources, asdict(self.protocol), self.seed, len(self), self._drawn)
 
     def on(self, features: Features, count: int | None = None) -> "Episodes":
-        """Episodes of this protocol and seed from other features, such as the validation classes."""
+        """Episodes of this protocol and seed from other features, such as validation's."""
         return Episodes(features, self.protocol, count or len(self), self.seed)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -70,7 +70,7 @@ class Table:
         return self.padded_augmented(self.views if views is None else views)[..., : self.dim]
 
     def stacked(self, views: int) -> "Table":
-        """The first `views` augmented views, one below another, as a table that shares their memory."""
+        """The first `views` augmented views, one below another, with no copy made."""
         table = Table(
             (1, views * self.rows, self.dim),
             self._read_view,

@@ -28,16 +28,16 @@ def check(head: Head, episodes: Episodes) -> None:
     )
     if seen := sorted(set(met) & set(features.class_names)):
         raise HeadlabError(
-            f"{head.label} learns from, or is tuned on, {len(seen)} classes that it would be scored "
-            f"on: {listing(seen)}. If those only share their names or numbers, rename them; to "
-            "score them all the same, pass --allow-seen, or allow_seen=True to headlab.load."
+            f"{head.label} learns from, or is tuned on, {len(seen)} classes that it would be "
+            f"scored on: {listing(seen)}. If those only share their names or numbers, rename them; "
+            "to score them all the same, pass --allow-seen, or allow_seen=True to headlab.load."
         )
 
 
 def prepare(
     head: Head, episodes: Episodes, device: str = "auto", folder: Path | None = None
 ) -> Head:
-    """A copy of `head` that is ready for `episodes`. One that was prepared before learns no more."""
+    """A copy of `head`, ready for `episodes`. One that was prepared before learns no more."""
     check(head, episodes)
     ready = copy.copy(head)
     if head.origin is not None:

@@ -23,7 +23,7 @@ def ci95(values: np.ndarray) -> float:
 
 @dataclass(eq=False, repr=False)
 class Result:
-    """Accuracies are in percent. `head` is the prepared head, which can be scored again as it is."""
+    """Accuracies are in percent. `head` is prepared, and can be scored again as it is."""
 
     head: Head
     episodes: Episodes
@@ -59,7 +59,7 @@ class Result:
 
     @cached_property
     def predictions(self) -> np.ndarray:
-        """int [episodes, queries]. A long run keeps only the first ones, and is scored again here."""
+        """int [episodes, queries]. A long run keeps only the first, and is scored again."""
         if len(self.record.predictions) == len(self.episodes):
             return self.record.predictions
         return _succeeded(score([self.head], self.episodes, kept=len(self.episodes))[0]).predictions
@@ -78,12 +78,12 @@ def evaluate_all(
     for head in heads:
         check(head, _as_episodes(episodes))
     prepared = [try_to_prepare(head, episodes, device) for head in heads]
-    records = iter(score([head for head in prepared if isinstance(head, Head)], episodes))
-    outcomes: list[Result | HeadError] = []
-    for head in prepared:
-        record = next(records) if isinstance(head, Head) else head
-        outcomes.append(record if isinstance(record, HeadError) else Result(head, episodes, record))  # type: ignore[arg-type]
-    return outcomes
+    ready = [head for head in prepared if isinstance(head, Head)]
+    outcomes = {
+        id(head): record if isinstance(record, HeadError) else Result(head, episodes, record)
+        for head, record in zip(ready, score(ready, episodes), strict=True)
+    }
+    return [head if isinstance(head, HeadError) else outcomes[id(head)] for head in prepared]
 
 
 def try_to_prepare(head: Head, episodes: Episodes, *where: Any) -> Head | HeadError:

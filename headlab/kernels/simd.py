@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from cache.compiling import subroutine
 
@@ -22,6 +22,7 @@ LANES = 16 if WIDE else 8
 I32 = ir.IntType(32)
 REGISTER = ir.VectorType(ir.FloatType(), LANES)
 Vector = Any  # for annotations
+intrinsic: Callable[..., Any] = extending.intrinsic  # callers omit the first argument
 
 
 class _VectorType(types.Type):

@@ -42,8 +42,8 @@ def tally(scores: ndarray, labels: ndarray) -> tuple[ndarray, ndarray, ndarray, 
     kind = np.float32 if scores.dtype == np.float32 else np.float64
     predictions, tops = np.empty(labels.shape, np.int32), np.empty(labels.shape, kind)
     accuracy = np.empty(len(labels))
-    by_class = np.require(scores.transpose(0, 2, 1), kind, "CW")
-    broken = _tally(by_class, np.require(labels, np.int32, "CW"), predictions, tops, accuracy)
+    by_class = np.require(scores.transpose(0, 2, 1), kind, ["C", "W"])
+    broken = _tally(by_class, np.require(labels, np.int32, ["C", "W"]), predictions, tops, accuracy)
     return predictions, tops, accuracy, broken
 
 

@@ -10,9 +10,17 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from headlab.kernels.simd import I32, LANES, REGISTER, WIDE, broadcast, register_at, shuffle
+from headlab.kernels.simd import (
+    I32,
+    LANES,
+    REGISTER,
+    WIDE,
+    broadcast,
+    intrinsic,
+    register_at,
+    shuffle,
+)
 
 HEIGHT = 5
 WIDTH = 5 if WIDE else 2  # AVX-512 has 32 registers, and AVX2 has 16
@@ -75,7 +83,7 @@ class _Emitter:
         return [builder.load(running) for running in sums]
 
     def totals(self, registers: list[Any]) -> list[Any]:
-        """Each register's sum across its lanes. Folding two at a time saves most of the shuffles."""
+        """Each register's sum across its lanes. Folding two at a time saves shuffles."""
         count, span = len(registers), LANES
         while span := span // 2:
             low = [lane for lane in range(2 * LANES) if not lane & span]

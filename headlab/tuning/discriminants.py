@@ -44,7 +44,7 @@ class LinearMap:
 
 class LinearDiscriminant:
     """Centre, damp the directions in which images of one class differ, and then stretch those in
-    which the classes' means do. Shrinkage keeps the directions that no base class happens to use."""
+    which the classes' means do. Shrinkage keeps directions that no base class happens to use."""
 
     def __init__(self, rows: np.ndarray, labels: np.ndarray) -> None:
         self.rows, self.labels = rows, labels
@@ -82,7 +82,7 @@ def _closeness(rows: np.ndarray, landmarks: np.ndarray, sharpness: float) -> np.
 def kernel_discriminant(
     rows: np.ndarray, labels: np.ndarray, sharpness: float = 3.0, shrinkage: float = 0.01
 ) -> KernelMap:
-    """The directions that part the base classes in a Gaussian kernel's space, by Nystrom's method."""
+    """The directions that part the classes in a Gaussian kernel's space, by Nystrom's method."""
     landmarks = rows[np.random.default_rng(0).permutation(len(rows))[:LANDMARKS]]
     lifted = _closeness(rows, landmarks, sharpness)
     centre = lifted.mean(0)
