@@ -1,0 +1,1 @@
+"""The transformer hypernetwork: its network, its other bodies, and its fast and refined forms."""

@@ -1,0 +1,189 @@
+"""The one meta-training loop: step, validate, keep the best, checkpoint."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import torch
+from torch import Tensor, nn
+
+from cache.devices import choose_device, has_fast_bfloat16
+from cache.errors import HeadlabError
+from cache.progress import progress
+from cache.tensors import Tensors, prefixed, read_tensors, snapshot, under, write_tensors
+from headlab.metatraining.planning import Plan
+from headlab.metatraining.seeding import reseed, seeded
+from headlab.metatraining.tasks import Tasks, TaskSource
+
+if TYPE_CHECKING:
+    from headlab.metatraining.head import LearnedHead
+
+FORMAT_VERSION = 1
+CHECKPOINT_SECONDS = 20
+STEPS_UNWATCHED = 20  # looking at a loss makes the host wait for a GPU
+DIVERGED_AT = 100  # times the first loss
+VALIDATION_SEED, VALIDATION_TASKS = 2**40, 50
+HALVINGS = 5  # the hypernetwork paper halves the rate every 2,000 of 10,000 steps
+
+
+@dataclass
+class Log:
+    """How far a run has come."""
+
+    format_version: int = FORMAT_VERSION
+    step: int = 0
+    best_step: int = 0
+    finished: bool = False
+    first_loss: float | None = None
+    losses: list[float] = field(default_factory=list)  # since the last validation
+    curve: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Loop:
+    """Trains `network` as the options of `head` say, on its `loss`."""
+
+    def __init__(self, head: "LearnedHead", network: nn.Module, plan: Plan) -> None:
+        self.head, self.network, self.plan = head, network, plan
+        self.device = choose_device(head.setting.device)
+        self.bfloat16 = head.precision == "auto" and has_fast_bfloat16(self.device)
+        self.log = Log()
+        self.best: Tensors = {}
+        self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        network.to(self.device)
+        self.optimizer = self._optimizer()
+
+    def run(self, checkpoint: Path | None = None) -> None:
+        """Go on to the end, and leave the network on the CPU with its best weights."""
+        if not self.log.finished:
+            with seeded(self.device, self.head.seed), torch.enable_grad():
+                self._train(checkpoint)
+        self.network.cpu().eval().load_state_dict(self.best)
+        self.network.zero_grad()
+
+    def step(self, tasks: Tasks, rate: float) -> Tensor:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.optimizer.zero_grad()
+        with self._autocast():
+            loss = self.head.loss(self.network, tasks.to(self.device))
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+    def save(self, path: Path) -> None:
+        tensors = prefixed("best.", self.best)
+        if not self.log.finished:
+            tensors |= prefixed("network.", self.network.state_dict())
+            for name, parameter in self.parameters.items():
+                tensors |= prefixed(f"optimizer.{name}:", self.optimizer.state.get(parameter, {}))
+        write_tensors(path, tensors, msgspec.json.encode(self.log).decode())
+
+    def restore(self, path: Path) -> None:
+        tensors, note = read_tensors(path)
+        self.log, self.best = msgspec.json.decode(note, type=Log), under("best.", tensors)
+        if not self.log.finished:
+            self.network.load_state_dict(under("network.", tensors))
+            for name, parameter in self.parameters.items():
+                saved = under(f"optimizer.{name}:", tensors)
+                self.optimizer.state[parameter] = {k: v.to(self.device) for k, v in saved.items()}
+
+    def _train(self, checkpoint: Path | None) -> None:
+        head, log, supply = self.head, self.log, self.plan.training
+        source = TaskSource(supply.features, supply.classes, supply.shape, head.seed, head.augment)
+        if not log.curve:
+            self._validate()
+        losses: list[Tensor] = []
+        saved_at = time.monotonic()
+        shown = {"initial": log.step, "total": head.steps}
+        with progress(what=f"Meta-training {head.label}", unit="steps", **shown) as bar:
+            while not log.finished:
+                step = log.step + len(losses)
+                reseed(self.device, head.seed, step)
+                losses.append(self.step(source.apart(step, head.tasks_a_step), self._rate(step)))
+                bar.update()
+                validating = self._validations_by(step + 1) > self._validations_by(step)
+                if validating or len(losses) == STEPS_UNWATCHED:
+                    self._watch(losses)
+                    if validating:
+                        self._validate()
+                    if checkpoint and time.monotonic() - saved_at > CHECKPOINT_SECONDS:
+                        self.save(checkpoint)
+                        saved_at = time.monotonic()
+        if checkpoint:
+            self.save(checkpoint)
+
+    def _validations_by(self, step: int) -> int:
+        return step * self.head.validations // self.head.steps
+
+    def _rate(self, step: int) -> float:
+        done = step / self.head.steps
+        shares = {
+            "constant": 1,
+            "halving": 0.5 ** (HALVINGS * step // self.head.steps),
+            "cosine": (1 + math.cos(math.pi * done)) / 2,
+        }
+        return self.head.learning_rate * shares[self.head.schedule]
+
+    def _watch(self, losses: list[Tensor]) -> None:
+        log = self.log
+        for loss in torch.stack(losses).tolist():
+            log.step += 1
+            log.first_loss = loss if log.first_loss is None else log.first_loss
+            if not math.isfinite(loss) or loss > DIVERGED_AT * max(abs(log.first_loss), 1):
+                raise self._diverged(f"the loss reached {loss:.3g}")
+            log.losses.append(loss)
+        losses.clear()
+
+    def _validate(self) -> None:
+        """Add a point to the curve. With nothing to validate on, the latest weights are the best."""
+        log, accuracy = self.log, self._accuracy()
+        if accuracy is None or all(accuracy > point["val_accuracy"] for point in log.curve):
+            log.best_step, self.best = log.step, snapshot(self.network.state_dict())
+        loss = sum(log.losses) / len(log.losses) if log.losses else None
+        log.curve.append({"step": log.step, "loss": loss, "val_accuracy": accuracy})
+        log.losses.clear()
+        stale = sum(point["step"] > log.best_step for point in log.curve)
+        log.finished = log.step == self.head.steps or stale == self.head.patience
+
+    def _accuracy(self) -> float | None:
+        """On the same episodes each time, and for every seed."""
+        if (supply := self.plan.validation) is None:
+            return None
+        source = TaskSource(supply.features, supply.classes, supply.shape, VALIDATION_SEED, False)
+        rounds = -(-self.head.val_episodes // VALIDATION_TASKS)
+        hits = []
+        self.network.eval()
+        with torch.no_grad(), self._autocast():
+            for number in range(rounds):
+                tasks = source.independent(number, -(-self.head.val_episodes // rounds))
+                tasks = tasks.to(self.device)
+                logits = self.head.logits(self.network, tasks)
+                if not logits.isfinite().all():
+                    raise self._diverged("the logits hold NaN or infinity")
+                hits.append((logits.argmax(2) == tasks.query_labels).float().mean().item())
+        self.network.train()
+        return 100 * sum(hits) / rounds
+
+    def _diverged(self, sign: str) -> HeadlabError:
+        if self.log.step <= 1 and not self.log.losses:
+            return HeadlabError(f"Before any training, {sign}.")
+        return HeadlabError(
+            f"Meta-training diverged: {sign} at step {self.log.step:,}. "
+            f"Try a learning_rate under {self.head.learning_rate:g}."
+        )
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        parameters, decay = self.parameters.values(), self.head.weight_decay
+        groups = [  # a single number, such as a logit scale, is not decayed
+            {"params": [p for p in parameters if p.numel() > 1], "weight_decay": decay},
+            {"params": [p for p in parameters if p.numel() == 1], "weight_decay": 0},
+        ]
+        if self.head.optimizer == "adamw":
+            return torch.optim.AdamW(groups, fused=True)
+        return torch.optim.SGD(groups, momentum=0.9, nesterov=True, fused=True)
