@@ -9,7 +9,6 @@ from headlab.contract.head import Head
 from headlab.contract.spec import as_heads
 from headlab.episodes.features import Features
 from headlab.models.calibration import unknown_threshold
-from headlab.models.discriminant import Discriminant
 from headlab.models.fitting import Examples, ready
 from headlab.models.folds import merge, near_copies
 from headlab.models.model import Model
@@ -27,7 +26,7 @@ class Learned:
 
 def candidates(labels: np.ndarray) -> list[Head]:
     """The heads to choose among, with the one that is usually best first."""
-    heads: list[Head] = [Discriminant(shrinkage=shrinkage) for shrinkage in (1.0, 0.2, 5.0)]
+    heads = as_heads("lda") + as_heads("lda:shrinkage=0.2,5")
     sizes = np.bincount(labels)
     # Regression neglects small classes, and no fold would show that for a class of one.
     if sizes.min() > 1 and len(labels) * len(sizes) <= REGRESSION_UP_TO:

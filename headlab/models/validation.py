@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 from scipy.special import betaincinv, softmax
 
+from cache.errors import HeadlabError
+from cache.progress import say
 from headlab.contract.head import Head
 from headlab.models.calibration import USUAL_SHARPNESS, fit_sharpness
 from headlab.models.fitting import Examples, fit_head
@@ -34,7 +36,12 @@ class Validation:
         self.rows = np.flatnonzero(self._all_folds != UNTESTED)
         self.labels, self.folds = examples.labels[self.rows], self._all_folds[self.rows]
         self.weights = counting_groups_once(examples.labels, groups)[self.rows]
-        self.trials = [self._try(head) for head in heads]
+        self.trials = [self._try(heads[0])]
+        for rival in heads[1:]:
+            try:
+                self.trials.append(self._try(rival))
+            except HeadlabError as error:
+                say(f"Leaving {rival.label} out of the choice. {error}")
         self.chosen = self._choose(np.ones(len(self.rows), bool))
 
     def scorer(self) -> Scorer:
