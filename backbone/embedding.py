@@ -1,6 +1,7 @@
 """Images to embeddings, through a copy of the network that is arranged for speed."""
 
 import copy
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -45,6 +46,10 @@ class Embedder:
 
     def embed(self, images: Sequence[Picture | Image.Image] | np.ndarray) -> np.ndarray:
         """Unit-length float32 [n, dim] for paths, PIL images or uint8 arrays [height, width, 3]."""
+        # Read as a sequence, one colour image would pass for a stack of narrow grey ones.
+        lone = isinstance(images, np.ndarray) and images.ndim == 3 and images.shape[2] <= 4
+        if lone or isinstance(images, str | os.PathLike | Image.Image):
+            raise HeadlabError("Expected several images, but got one. Put it in a list.")
         pictures = [_as_picture(image) for image in images]
         raw, failures = np.empty((len(pictures), self.dim), np.float32), {}
         for rows, pixels, failed in (

@@ -20,7 +20,6 @@ from backbone.networks.model import Backbone, History, fingerprint_tensors
 from backbone.networks.saving import (
     FORMAT,
     MARKER,
-    WEIGHTS,
     State,
     read_description,
     read_weights,
@@ -30,6 +29,7 @@ from backbone.networks.tensors import snapshot, under
 from backbone.options import RunOptions, TrainOptions
 from backbone.recipes.base import HeadMaker
 from backbone.training import batches
+from backbone.training.folder import CHECKPOINT, claim
 from backbone.training.loop import Diverged, Log, Loop, Scores, read_checkpoint
 from backbone.training.plans import EPISODIC
 from backbone.training.preparing import READ_BY, gather_ingredients, make_recipe, training_viewer
@@ -37,9 +37,7 @@ from backbone.training.stepping import Stepper
 from cache.errors import HeadlabError
 from cache.files import owning
 from cache.fingerprints import fingerprint
-from cache.progress import say
 
-CHECKPOINT = "training.safetensors"
 VALIDATION_IMAGES = 10_000
 
 # From raw validation embeddings [n, d], their rows in the split, and any head in training.
@@ -58,6 +56,8 @@ class Training:
         make_head: HeadMaker | None = None,
     ) -> None:
         self.data, self.seed, self.overwrite = data, run.seed, run.overwrite
+        named = [each for each in (source, options.teacher) if isinstance(each, str | Path)]
+        self.origins = [Path(each).resolve() for each in named if not is_architecture(each)]
         self.hardware = Hardware.shared(run)
         with self.hardware.seeded(batches.WEIGHTS, run.seed):
             self.given = gather_ingredients(data, source, run, options, self.hardware, make_head)
@@ -81,8 +81,13 @@ class Training:
             raise HeadlabError(
                 "The plateau schedule needs validation classes. Give another --schedule."
             )
+        if any(out.resolve() == (path.parent if path.is_file() else path) for path in self.origins):
+            raise HeadlabError(
+                f"{out} holds the network that this run starts from. Give another --out."
+            )
+        untrained = self._described(Log(self.fingerprint))
         with owning(out, MARKER, FORMAT) if hardware.leads else nullcontext():
-            if not hardware.from_leader(hardware.leads and self._claim(out)):
+            if not hardware.from_leader(hardware.leads and claim(out, untrained, self.overwrite)):
                 with hardware.working(), hardware.seeded(self.seed):
                     self._train(out, validate)
             hardware.wait_for_all()
@@ -109,44 +114,6 @@ class Training:
             origin, splits, settings, asdict(start.preprocessing), AUGMENTATION_RULES
         )
 
-    def _claim(self, out: Path) -> bool:
-        """Make the folder this run's, and say whether it is finished already."""
-        found = None
-        try:
-            found = read_description(out) if (out / MARKER).exists() else None
-        except HeadlabError:
-            if not self.overwrite:
-                raise
-        ours = found is not None and found.history.training == self.fingerprint
-        if found and not ours and not self.overwrite:
-            before = found.history.plan
-            changed = [
-                k for k, v in self.settings.items() if fingerprint(before.get(k)) != fingerprint(v)
-            ]
-            what = ", ".join(changed) if changed and before else "its images or its starting point"
-            raise HeadlabError(
-                f"{out} holds a network that differs in {what}. "
-                "Give another --out, or --overwrite to replace it."
-            )
-        try:
-            if found and ours and found.state == "finished":
-                read_weights(out, found, copy.deepcopy(self.start.network))
-                (out / CHECKPOINT).unlink(missing_ok=True)
-                say(f"The network {out} is up to date.")
-                return True
-            if ours and (out / CHECKPOINT).exists():
-                read_checkpoint(out / CHECKPOINT, self.fingerprint)
-        except HeadlabError as damage:
-            say(f"{damage} Training it afresh.")
-            ours = False
-        if not ours:
-            (out / CHECKPOINT).unlink(missing_ok=True)
-        save_backbone(self._described(Log(self.fingerprint)), out, "training")
-        (out / WEIGHTS).unlink(missing_ok=True)
-        if ours and not (out / CHECKPOINT).exists():
-            say(f"Resuming {out} from the start: it had no checkpoint yet.")
-        return False
-
     def _train(self, out: Path, validate: Validation | None) -> None:
         plan, hardware, base = self.given.plan, self.hardware, self.data.splits["train"]
         loop = Loop(Stepper(self.recipe, self.viewer), out / CHECKPOINT, self.fingerprint)
@@ -163,13 +130,14 @@ class Training:
         try:
             loop.run(source, self.seed, self._validation(validate))
         except Diverged as cause:
-            kept = "No checkpoint was good yet."
-            if loop.best:
+            kept = "It had no checkpoint yet."
+            if hardware.leads and loop.fall_back():
                 self._publish(loop, out, "diverged")
                 kept = f"{out} keeps the last good checkpoint, of step {loop.log.best_step:,}."
             hardware.wait_for_all()
             raise HeadlabError(
-                f"Training diverged: {cause}. {kept} Try a lower --learning-rate."
+                f"Training diverged: {cause}. {kept} Try a lower --learning-rate, with "
+                "another --out or --overwrite."
             ) from None
         finally:
             base.release()

@@ -99,6 +99,13 @@ class Loop:
                 write_tensors(self.checkpoint, tensors, msgspec.json.encode(log).decode())
                 saved_at = time.monotonic()
 
+    def fall_back(self) -> bool:
+        """Before any validation, let the last checkpoint be the best. False if there is neither."""
+        if not self.best and self.checkpoint.exists():
+            tensors, log = read_checkpoint(self.checkpoint, self.log.training)
+            self.best, self.log.best_step = under("recipe.", tensors), log.step
+        return bool(self.best)
+
     def _validate(self, validate: Callable[[], Scores]) -> None:
         hardware, log = self.stepper.hardware, self.log
         scores = hardware.from_leader(validate() if hardware.leads and self._finite() else None)

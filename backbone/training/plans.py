@@ -78,7 +78,7 @@ _CLASSIFYING = {
     "fc100": _65_EPOCHS,
     "mini-imagenet": _65_EPOCHS,
     "tiered-imagenet": Plan(epochs=60, drops=(30 / 60, 40 / 60, 50 / 60)),
-    "quick": Plan(epochs=16, schedule="one-cycle", learning_rate=0.1, colour_jitter=False),
+    "quick": Plan(epochs=20, schedule="one-cycle", learning_rate=0.1, colour_jitter=False),
 }
 # For each recipe; the first is the default, unless the data or the network names another.
 PRESETS: dict[str, dict[str, Plan]] = {
@@ -96,14 +96,14 @@ PRESETS: dict[str, dict[str, Plan]] = {
             validations=120,
         ),
         "shot-free-adam": replace(_ADAM, batch_size=8),
-        "quick": replace(_CLASSIFYING["quick"], epochs=0, steps=8000, batch_size=4),
+        "quick": replace(_CLASSIFYING["quick"], epochs=0, steps=9000, batch_size=4),
     },
     "episodic": {
         "protonet": replace(_ADAM, batch_size=1, ways=20, shots=5),
         "omniglot": replace(_ADAM, batch_size=1, ways=60, queries=5),
         "feat": _halving(4000, 20_000, learning_rate=2e-4, batch_size=1, head_rate=10),
         "quick": replace(
-            _CLASSIFYING["quick"], epochs=0, steps=5000, batch_size=1, ways=60, shots=2, queries=4
+            _CLASSIFYING["quick"], epochs=0, steps=3000, batch_size=1, ways=60, shots=2, queries=4
         ),
     },
 }

@@ -84,7 +84,7 @@ class Stepper:
             decay = plan.weight_decay if parameter.ndim else 0  # a logit scale is not decayed
             group = {"params": [], "relative_rate": relative, "weight_decay": decay}
             groups.setdefault((relative, decay), group)["params"].append(parameter)
-        settings: dict[str, Any] = {"lr": plan.learning_rate, "fused": self.hardware.on_gpu}
+        settings: dict[str, Any] = {"lr": plan.learning_rate, "fused": True}
         if plan.optimizer == "adam":
             return torch.optim.Adam(list(groups.values()), **settings)
         return torch.optim.SGD(list(groups.values()), momentum=0.9, nesterov=True, **settings)
