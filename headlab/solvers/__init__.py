@@ -1,0 +1,1 @@
+"""Numba kernels for the heads that solve a small problem in each episode."""
