@@ -43,8 +43,11 @@ def over_classes(values: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> Sp
     # An episode is left out with each of its classes, so the noise of drawing it is in there
     # about `ways` times over. It belongs there once.
     of_episodes = values.var(ddof=1) / episodes
-    repeats = (classes - 1) * np.mean(counts / (episodes - counts))
-    variance = max(jackknife - repeats * of_episodes, 0) + of_episodes
+    noise = of_episodes * (classes - 1) * np.mean(counts / (episodes - counts))
+    # What remains may be small by chance. Cutting it off at zero covers only 90% with few
+    # episodes, so it is bent towards zero over the scale of its own error.
+    excess = jackknife - noise
+    variance = of_episodes + (excess + np.hypot(excess, 2 * noise / np.sqrt(classes - 1))) / 2
     return Spread(np.sqrt(variance), min(np.count_nonzero(counts), episodes) - 1)
 
 

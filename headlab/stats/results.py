@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,15 @@ from headlab.stats.tables import Table, escape_markdown, table_of
 
 if TYPE_CHECKING:
     import pandas
+
+
+class Heading(NamedTuple):
+    place: str
+    setting: str
+    details: str
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.setting}, {self.details}"
 
 
 class Results:
@@ -80,7 +89,7 @@ class Results:
 class Comparison(Results):
     """Several heads on the same episodes, each set against one of them."""
 
-    title: str
+    heading: Heading
     entries: list[Entry]
     class_names: Sequence[str]
     baseline: str | None = None  # a head's or a grid's SPEC; by default the first
@@ -101,7 +110,7 @@ class Comparison(Results):
 
     @cached_property
     def table(self) -> Table:
-        return table_of(self.title, self.rows)
+        return table_of(str(self.heading), self.rows)
 
     def against(self, baseline: str) -> "Comparison":
         """The same runs, with differences from another head, or from a grid's winner."""
@@ -128,15 +137,11 @@ class Comparison(Results):
 
     def confusions(self, head: str) -> "pandas.DataFrame":
         """The commonest mistakes. `percent` is of the queries for which that mistake was open."""
-        names = self.class_names
-        rows = [
-            (names[real], names[mistaken], times, 100 * times / chances)
-            for real, mistaken, times, chances in self._find(head).runs()[0].confusions
-        ]
+        rows = self._find(head).runs()[0].mistakes(self.class_names)
         return _frame(rows, columns=["class", "taken_for", "times", "percent"])
 
     def calibration(self, head: str) -> "pandas.DataFrame":
-        """Mean confidence and accuracy in each bin. Empty for a head whose scores are mere ranks."""
+        """Mean confidence and accuracy in each bin. Empty where scores are mere ranks."""
         bins = self._find(head).runs()[0].calibration.T
         rows = [(int(n), 100 * sure / n, 100 * right / n) for n, sure, right in bins if n]
         return _frame(rows, columns=["queries", "confidence", "accuracy"])

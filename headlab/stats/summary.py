@@ -31,6 +31,14 @@ class Summary:
     choices: str | None = None  # what the head chose on validation
     training_curve: list[dict[str, Any]] = field(default_factory=list)
 
+    def mistakes(self, names: Sequence[str]) -> list[tuple[str, str, int, float]]:
+        """Each confusion by name, with its count, and its percent when both classes are present."""
+        found = [
+            (names[real], names[mistaken], times, 100 * times / chances)
+            for real, mistaken, times, chances in self.confusions.tolist()
+        ]
+        return sorted(found, key=lambda mistake: -mistake[3])
+
     @property
     def calibration_error(self) -> float:
         """The mean gap between confidence and accuracy, in percent; NaN for mere ranks."""

@@ -12,7 +12,7 @@ from headlab.contract.head import Head
 from headlab.episodes.sampling import Episodes
 from headlab.evaluation.preparing import check
 from headlab.evaluation.result import ci95
-from headlab.stats.results import Comparison
+from headlab.stats.results import Comparison, Heading
 from headlab.stats.rows import Entry, Row
 from headlab.sweeps.cells import Cells, code_version
 from headlab.sweeps.contenders import Contender
@@ -83,21 +83,20 @@ class Contest:
         episodes = self.episodes
         disjoint = episodes.classes if episodes.protocol.disjoint else None
         names = episodes.features.class_names
-        return Comparison(self.title, entries, names, baseline, disjoint, self.notes, failed)
+        return Comparison(self.heading, entries, names, baseline, disjoint, self.notes, failed)
 
     @property
-    def title(self) -> str:
+    def heading(self) -> Heading:
         episodes, protocol = self.episodes, self.episodes.protocol
         other = episodes.query_features is not episodes.features
         parts = [
-            f"{protocol}",
             f"{protocol.queries} queries a class" + f" from {episodes.query_features.name}" * other,
             f"in Dirichlet({protocol.dirichlet or 0:g}) proportions" * bool(protocol.dirichlet),
             f"{protocol.open_ways} open-set classes" * bool(protocol.open_ways),
             f"{len(episodes):,} {'disjoint ' * protocol.disjoint}episodes",
             f"seed {episodes.seed}",
         ]
-        return f"{self._place}: {', '.join(filter(None, parts))}"
+        return Heading(self._place, str(protocol), ", ".join(filter(None, parts)))
 
     @property
     def _place(self) -> str:

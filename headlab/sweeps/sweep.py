@@ -16,6 +16,8 @@ from headlab.episodes.features import Features
 from headlab.episodes.sampling import Episodes
 from headlab.episodes.saving import load_episodes
 from headlab.evaluation.scoring import score
+from headlab.report.page import write_report
+from headlab.report.scene import Scene
 from headlab.stats.results import Comparison, Results
 from headlab.sweeps.cells import KeptCells, code_version
 from headlab.sweeps.config import resolve
@@ -70,17 +72,17 @@ def sweep_heads(
         stack.enter_context(opening(sweep.out))
         for note in dict.fromkeys(note for each in waiting for one in each for note in one.notes):
             say(note)
-        cells, settings = KeptCells(sweep.out), []
+        cells, settings, scenes = KeptCells(sweep.out), [], {}
         while waiting:
             contests = waiting.pop(0)
             settings += [_begin(one.episodes, sweep.out, chosen) for one in contests]
             run(contests, cells, chosen.device, sweep.out / "trained", scorer)
-            sweep.comparisons += [contest.comparison(cells) for contest in contests]
+            finished = [contest.comparison(cells) for contest in contests]
+            scenes[finished[0]] = Scene.of(contests[0].episodes)
+            sweep.comparisons += finished
             del contests
             if waiting:  # one store's features are in memory at a time
                 gc.collect()
-        if show:
-            show(sweep.text(sweep.legend))
         record = {
             "headlab_version": headlab.__version__,
             "code_fingerprint": code_version(),
@@ -88,7 +90,11 @@ def sweep_heads(
             "settings": settings,
             "failures": sweep.failures,
         }
-        write_results(sweep.out, sweep, request.to_toml(), record)
+        resolved = request.to_toml()
+        write_results(sweep.out, sweep, resolved, record)
+        if show:
+            show(sweep.text(sweep.legend))
+        write_report(sweep.out / "report.html", sweep, scenes, resolved, record)
     if sweep.failures:
         error = SweepError("\n".join([*sweep.failures, f"The other results are in {sweep.out}."]))
         error.sweep = sweep

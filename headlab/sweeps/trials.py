@@ -41,12 +41,12 @@ class OnSupport(Episodes):
     """Episodes whose queries are their own support, which shows how closely a head fits it."""
 
     def __init__(self, episodes: Episodes) -> None:
-        self._episodes, self._count, self.seed = episodes, len(episodes), episodes.seed
+        self.episodes, self._count, self.seed = episodes, len(episodes), episodes.seed
         self.features = self.query_features = episodes.features
         self.protocol = episodes.protocol
         self.shape = episodes.shape._replace(queries=episodes.shape.max_shots, open_ways=0)
         self.fingerprint = fingerprint(episodes.fingerprint, "support")
 
     def draw(self, start: int, stop: int) -> Draw:
-        drawn = self._episodes.draw(start, stop)
+        drawn = self.episodes.draw(start, stop)
         return drawn._replace(query=drawn.support, query_labels=drawn.support_labels)

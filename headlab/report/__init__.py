@@ -1,0 +1,1 @@
+"""report.html: one self-contained page, with its pictures as inline SVG."""
