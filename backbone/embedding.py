@@ -51,7 +51,8 @@ class Embedder:
         if lone or isinstance(images, str | os.PathLike | Image.Image):
             raise HeadlabError("Expected several images, but got one. Put it in a list.")
         pictures = [_as_picture(image) for image in images]
-        raw, failures = np.empty((len(pictures), self.dim), np.float32), {}
+        raw = np.empty((len(pictures), self.dim), np.float32)
+        failures: dict[int, str] = {}
         for rows, pixels, failed in (
             decode_batches(pictures, self.viewer.source) if pictures else []
         ):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ def extract_store(
     """Fill or resume the store `out` with each image's clean view and `views` augmented ones."""
     hardware = Hardware.shared(run)
     viewer = viewer_for(data, backbone, views, run)
-    opened = (
+    opened: AbstractContextManager[list[Block]] = (
         writing(
             out,
             {name: split.items for name, split in data.splits.items()},

@@ -94,7 +94,7 @@ class Hardware:
 
     def upload(self, array: np.ndarray) -> Tensor:
         """An array on the device, without waiting for the work that is queued there."""
-        tensor = torch.from_numpy(np.require(array, requirements="CW"))
+        tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
         return (tensor.pin_memory() if self.on_gpu else tensor).to(
             self.device, non_blocking=self.on_gpu
         )

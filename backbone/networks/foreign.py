@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backbone.networks.model import Tensors
 from cache.errors import HeadlabError
+from cache.tensors import Tensors
 
 WRAPPERS = ("model", "params", "state_dict")
 PREFIXES = re.compile(r"^(module\.|encoder\.)+")

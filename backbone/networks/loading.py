@@ -15,9 +15,9 @@ from backbone.networks.architectures import ARCHITECTURES, TIMM, Blueprint
 from backbone.networks.foreign import ForeignCheckpoint
 from backbone.networks.model import Backbone, History, Preprocessing
 from backbone.networks.saving import MARKER, WEIGHTS, read_backbone
-from backbone.networks.tensors import load_every_tensor
 from cache.errors import HeadlabError, listing
 from cache.progress import say
+from cache.tensors import load_every_tensor
 
 Source = str | os.PathLike[str] | nn.Module | Backbone
 

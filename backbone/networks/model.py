@@ -1,6 +1,5 @@
 """A backbone: a network with its preprocessing and its history."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -13,8 +12,7 @@ from backbone.networks.architectures import Blueprint
 from backbone.options import AugmentationName
 from cache.errors import HeadlabError
 from cache.fingerprints import fingerprint
-
-Tensors = dict[str, Tensor]
+from cache.tensors import Tensors, fingerprint_tensors
 
 
 @dataclass(frozen=True)
@@ -100,11 +98,3 @@ class Backbone:
                 return network(images.contiguous(memory_format=layout))
         finally:
             torch.set_num_threads(threads)
-
-
-def fingerprint_tensors(tensors: Mapping[str, Tensor]) -> str:
-    def content(tensor: Tensor) -> list[Any]:
-        raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-        return [str(tensor.dtype), list(tensor.shape), raw.numpy()]
-
-    return fingerprint({name: content(tensor) for name, tensor in tensors.items()})

@@ -9,17 +9,17 @@ from torch import nn
 
 from backbone.networks.architectures import Blueprint
 from backbone.networks.model import Backbone, History, Preprocessing
-from backbone.networks.tensors import (
+from cache.errors import HeadlabError
+from cache.files import read_versioned, write_json
+from cache.fingerprints import fingerprint
+from cache.progress import say
+from cache.tensors import (
     load_every_tensor,
     prefixed,
     read_tensors,
     under,
     write_tensors,
 )
-from cache.errors import HeadlabError
-from cache.files import read_versioned, write_json
-from cache.fingerprints import fingerprint
-from cache.progress import say
 
 FORMAT, FORMAT_VERSION = "headlab network", 1
 MARKER, WEIGHTS = "network.json", "weights.safetensors"

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from backbone.hardware import Hardware
-from backbone.networks.model import Backbone, Tensors
+from backbone.networks.model import Backbone
 from backbone.options import TrainOptions
 from backbone.training.plans import Plan
+from cache.tensors import Tensors
 
 HeadMaker = Callable[[int], nn.Module]  # from the embedding's width
 

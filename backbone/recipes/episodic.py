@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from backbone.networks.model import Tensors
-from backbone.networks.tensors import prefixed
 from backbone.recipes.base import Ingredients, Recipe
+from cache.tensors import Tensors, prefixed
 
 
 class ProtoNet(nn.Module):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from backbone.networks.model import Tensors
 from backbone.recipes.base import Ingredients, Recipe
+from cache.tensors import Tensors
 
 FIRST_SCALE = 10.0
 

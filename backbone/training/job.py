@@ -16,7 +16,7 @@ from backbone.data.imageset import ImageSet
 from backbone.embedding import Embedder
 from backbone.hardware import Hardware
 from backbone.networks.loading import Source, is_architecture
-from backbone.networks.model import Backbone, History, fingerprint_tensors
+from backbone.networks.model import Backbone, History
 from backbone.networks.saving import (
     FORMAT,
     MARKER,
@@ -25,7 +25,6 @@ from backbone.networks.saving import (
     read_weights,
     save_backbone,
 )
-from backbone.networks.tensors import snapshot, under
 from backbone.options import RunOptions, TrainOptions
 from backbone.recipes.base import HeadMaker
 from backbone.training import batches
@@ -37,6 +36,7 @@ from backbone.training.stepping import Stepper
 from cache.errors import HeadlabError
 from cache.files import owning
 from cache.fingerprints import fingerprint
+from cache.tensors import fingerprint_tensors, snapshot, under
 
 VALIDATION_IMAGES = 10_000
 

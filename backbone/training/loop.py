@@ -11,12 +11,11 @@ import msgspec
 import torch
 from torch import Tensor
 
-from backbone.networks.model import Tensors
-from backbone.networks.tensors import prefixed, read_tensors, snapshot, under, write_tensors
 from backbone.training.batches import DROPOUT, Batches
 from backbone.training.stepping import Stepper
 from cache.errors import HeadlabError
 from cache.progress import progress
+from cache.tensors import Tensors, prefixed, read_tensors, snapshot, under, write_tensors
 
 CHECKPOINT_SECONDS = 30
 GPU_STEPS_UNWATCHED = 100  # looking at a loss makes the host wait for the GPU

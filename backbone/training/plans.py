@@ -159,7 +159,7 @@ def _fit_episodes(plan: Plan, options: TrainOptions, base: Items) -> Plan:
     if ways > len(sizes):
         raise HeadlabError(f"--train-ways is {ways}, but there are {len(sizes)} base classes.")
     if shots + queries > fewest:
-        short = [base.class_names[label] for label in np.flatnonzero(sizes < shots + queries)]
+        short = np.asarray(base.class_names)[sizes < shots + queries]
         raise HeadlabError(
             f"A training episode takes {shots} + {queries} images a class, but {fewest} would fit. "
             f"These classes have too few: {listing(short)}."

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from backbone.augmentation import Viewer
-from backbone.networks.model import Tensors
 from backbone.networks.resnet import DropBlock
-from backbone.networks.tensors import prefixed, under
 from backbone.recipes.base import Recipe
 from backbone.training.batches import Batch
+from cache.tensors import Tensors, prefixed, under
 
 COMPILING_PAYS_FROM = 5000  # steps
 
@@ -78,11 +77,12 @@ class Stepper:
         self.scaler.load_state_dict({k: v.item() for k, v in under("scaler.", tensors).items()})
 
     def _optimizer(self) -> torch.optim.Optimizer:
-        plan, groups = self.plan, {}
+        plan = self.plan
+        groups: dict[tuple[float, float], Any] = {}
         for name, parameter in self.parameters.items():
             relative = 1 if name.startswith("network.") else plan.head_rate
             decay = plan.weight_decay if parameter.ndim else 0  # a logit scale is not decayed
-            group = {"params": [], "relative_rate": relative, "weight_decay": decay}
+            group: Any = {"params": [], "relative_rate": relative, "weight_decay": decay}
             groups.setdefault((relative, decay), group)["params"].append(parameter)
         settings: dict[str, Any] = {"lr": plan.learning_rate, "fused": True}
         if plan.optimizer == "adam":
