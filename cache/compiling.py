@@ -10,6 +10,8 @@ import numba
 
 from cache.fingerprints import fingerprint
 
+SETTINGS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use, to run without the GIL, and keep the machine code on disk.
@@ -19,13 +21,12 @@ def kernel(function: Callable[..., Any]) -> Any:
     """
     # Numba's cache misses edits to callees in other files, but its file names follow this name.
     function.__qualname__ += "_" + _folder_digest(Path(inspect.getfile(function)).parent)
-    return numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)(function)
+    return numba.njit(cache=True, nogil=True, **SETTINGS)(function)
 
 
 def subroutine(function: Callable[..., Any]) -> Any:
     """A function that only kernels call. Its code is cached as part of theirs."""
-    settings: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return numba.njit(error_model="numpy", **settings)(function)
+    return numba.njit(**SETTINGS | {"no_cpython_wrapper": True})(function)
 
 
 @cache

@@ -1,7 +1,7 @@
 """The contract that every head keeps, ours or a user's."""
 
-import dataclasses
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, dataclass_transform
 
@@ -23,6 +23,8 @@ class Setting:
     protocol: Protocol = Protocol()  # its `ways` is a number here, never "all"
     device: str = "auto"
     folder: Path | None = None  # where heads that train may keep, resume and reuse their work
+    dim: int = 0  # of the features
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)  # learned beside the backbone
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Origin:
     validation_classes: tuple[str, ...]
 
 
-@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(dataclasses.field,))
+@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(field,))
 class Head(Checked):
     """A way to classify queries from a few labelled examples.
 

@@ -44,7 +44,9 @@ def prepare(
         ready.setting = replace(head.setting, device=device)
         return ready
     features = episodes.features
-    ready.setting = Setting(replace(episodes.protocol, ways=episodes.shape.ways), device, folder)
+    protocol = replace(episodes.protocol, ways=episodes.shape.ways)
+    extras = features.store.extras() if features.store and _learns(head) else {}
+    ready.setting = Setting(protocol, device, folder, features.dim, extras)
     if _learns(head):
         ready.prepare(features.base, features.validation)
     ready.origin = _origin(head, features)
