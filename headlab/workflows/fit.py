@@ -98,7 +98,11 @@ def fit(
         f"newly embedded by {backbone.name}.",
         *summary(features, learned, found),
     ]
-    return "\n".join(lines + [f"All doubtful photos are listed in {review}."] * bool(found))
+    if found:
+        lines.append(f"All doubtful photos are listed in {review}.")
+    if previous and (gone := sorted(set(previous.class_names) - set(names))):
+        lines.append(f"These classes are no longer in the model: {listing(gone)}.")
+    return "\n".join(lines)
 
 
 def _usable_heads(spec: str | None) -> list[Head]:

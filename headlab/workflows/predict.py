@@ -21,7 +21,7 @@ from backbone.options import RunOptions
 from cache.errors import HeadlabError, listing
 from cache.progress import progress, say
 from cache.tables import write_csv
-from headlab.models.folder import read_model
+from headlab.models.folder import read_description, read_model
 from headlab.models.model import Linear, Model, familiarity
 from headlab.workflows.options import UNKNOWN, PredictOptions
 
@@ -38,12 +38,19 @@ class Prediction(NamedTuple):
     confidence: float | None = None  # None for that, and for an unknown one
     runners_up: tuple[tuple[str, float], ...] = ()
     familiarity: float | None = None
+    embedding: np.ndarray | None = None
     error: str | None = None
 
 
 def open_model(folder: Path, device: str = "auto") -> tuple[Model, Backbone]:
-    model, saved = read_model(folder, device)
-    backbone = read_backbone(folder / saved.parts["network"])
+    current = read_description(folder)
+    try:
+        model, saved = read_model(folder, device)
+        backbone = read_backbone(folder / saved.parts["network"])
+    except (HeadlabError, OSError):
+        if read_description(folder) == current:
+            raise
+        return open_model(folder, device)  # a refit has just replaced its parts
     if backbone.fingerprint != saved.backbone_fingerprint:
         raise HeadlabError(f"{folder} is damaged: its head was fitted to another network.")
     return model, backbone
@@ -95,9 +102,9 @@ class Predictor:
             if not norms[row]:
                 yield Prediction(paths[row], error="the network gives it no usable embedding")
             elif self.options.unknown and near < self.model.threshold:
-                yield Prediction(paths[row], UNKNOWN, None, ranked[:-1], near)
+                yield Prediction(paths[row], UNKNOWN, None, ranked[:-1], near, unit[row])
             else:
-                yield Prediction(paths[row], *ranked[0], ranked[1:], near)
+                yield Prediction(paths[row], *ranked[0], ranked[1:], near, unit[row])
 
     @cached_property
     def _exact(self) -> Embedder:
