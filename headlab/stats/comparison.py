@@ -9,7 +9,7 @@ from headlab.evaluation.result import Result
 from headlab.stats.results import Comparison
 from headlab.stats.summary import summarise
 from headlab.sweeps.cells import Cells
-from headlab.sweeps.contenders import contenders_of
+from headlab.sweeps.contenders import contenders_of, listed
 from headlab.sweeps.contest import Contest
 from headlab.sweeps.options import SweepOptions
 from headlab.sweeps.running import run
@@ -30,8 +30,7 @@ def compare(
     A head is anything that `evaluate` takes, a grid, or a finished `Result`, which can stand in
     for `episodes`. One that fails is named under the table and in `failures`; the rest are kept.
     """
-    several = isinstance(heads, Iterable) and not isinstance(heads, str)
-    given = list(heads) if several and not hasattr(heads, "fit") else [heads]
+    given = listed(heads)
     finished = [thing for thing in given if isinstance(thing, Result)]
     if episodes is None and finished:
         episodes = finished[0].episodes

@@ -48,7 +48,7 @@ def over_classes(values: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> Sp
     # episodes, so it is bent towards zero over the scale of its own error.
     excess = jackknife - noise
     variance = of_episodes + (excess + np.hypot(excess, 2 * noise / np.sqrt(classes - 1))) / 2
-    return Spread(np.sqrt(variance), min(np.count_nonzero(counts), episodes) - 1)
+    return Spread(np.sqrt(variance), min(int(np.count_nonzero(counts)), episodes) - 1)
 
 
 def over_images(values: np.ndarray, classes: np.ndarray) -> Spread:
@@ -81,7 +81,7 @@ def between_seeds(ours: np.ndarray, theirs: np.ndarray) -> Spread:
     return Spread(variance**0.5, variance**2 / sum(one.error**4 / one.freedom for one in spreads))
 
 
-def holm(p_values: Sequence[float]) -> np.ndarray:
+def holm(p_values: Sequence[float | None]) -> np.ndarray:
     """Adjusted so that the chance of any false finding among them is at most the level chosen."""
     given = np.asarray(p_values, float)
     order = np.argsort(given)[: np.count_nonzero(~np.isnan(given))]

@@ -75,7 +75,7 @@ def measure(entries: Sequence[Entry], baseline: Entry, disjoint: np.ndarray | No
     rows = []
     for entry in entries:
         ours = reference if entry is baseline else _Pooled(entry)
-        row = dict.fromkeys(COLUMNS) | entry.facts | {"baseline": baseline.facts["head"]}
+        row: Row = dict.fromkeys(COLUMNS) | entry.facts | {"baseline": baseline.facts["head"]}
         for kind, spread in spreads(ours.values, ours.sums, over_draws(ours.by_seed)).items():
             row[interval_column(kind)] = spread.ci95
         row |= _own_figures(ours)

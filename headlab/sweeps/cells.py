@@ -3,7 +3,6 @@
 import json
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -87,9 +86,9 @@ class KeptCells(Cells):
         return Summary(**arrays, **header["facts"])
 
     def keep(self, key: str, summary: Summary) -> None:
-        fields: dict[str, Any] = vars(summary)
-        arrays = {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
-        facts = {name: value for name, value in fields.items() if name not in arrays}
+        fields = vars(summary).items()
+        facts = {name: value for name, value in fields if not isinstance(value, np.ndarray)}
+        arrays = {name: value for name, value in fields if name not in facts}
         header = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,

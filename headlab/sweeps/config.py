@@ -64,6 +64,8 @@ def resolve(
         if Path(config).is_file() and Path(config).stat().st_size > MAX_CONFIG_BYTES:
             raise HeadlabError(f"{config} is past the limit of {MAX_CONFIG_BYTES:,} bytes.")
         listed, optional, values = _parse(read_text(Path(config)), str(config))
+        if not listed and not values:
+            raise HeadlabError(f"{config} names no heads and no options.")
     else:
         listed, optional, values = _parse("" if preset is None else preset_text(preset), "A preset")
     given = _shaped(typed)

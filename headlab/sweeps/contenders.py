@@ -4,7 +4,7 @@ import copy
 import os
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,12 @@ class Contender:
             if step:
                 vars(head)["seed"] += step
             yield head, fingerprint(self.source, _plain_options(head))
+
+
+def listed(heads: Any) -> list[Any]:
+    """Several heads, or one on its own. A pipeline or a torch module iterates, but is one."""
+    alone = isinstance(heads, str) or callable(heads) or hasattr(heads, "fit")
+    return list(heads) if isinstance(heads, Iterable) and not alone else [heads]
 
 
 def contenders_of(

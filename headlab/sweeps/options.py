@@ -50,9 +50,10 @@ class SweepOptions(Checked):
 
     def protocols(self) -> list[Protocol]:
         """One for each pair of ways and shots."""
-        shared = {name: getattr(self, name) for name in options_of(Protocol)}
+        names = options_of(Protocol).keys() - {"ways", "shots"}
+        shared = {name: getattr(self, name) for name in names}
         return [
-            Protocol(**shared | {"ways": ways, "shots": shots})
+            Protocol(ways, shots, **shared)
             for ways in dict.fromkeys(self.ways)
             for shots in dict.fromkeys(self.shots)
         ]

@@ -58,7 +58,7 @@ def _missing(contests: Sequence[Contest], cells: Cells) -> list[Job]:
 def _teams(jobs: Sequence[Job]) -> Iterator[list[Job]]:
     """Kernel heads go together, since they share work. Any other may be slow, so it goes alone."""
     quick: defaultdict[Episodes, list[Job]] = defaultdict(list)
-    slow = []
+    slow: list[Job] = []
     for job in jobs:
         shares = isinstance(job.head, KernelHead) and not _learns(job.head)
         (quick[job.episodes] if shares else slow).append(job)

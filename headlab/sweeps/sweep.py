@@ -21,7 +21,7 @@ from headlab.report.scene import Scene
 from headlab.stats.results import Comparison, Results
 from headlab.sweeps.cells import KeptCells, code_version
 from headlab.sweeps.config import resolve
-from headlab.sweeps.contenders import contenders_of
+from headlab.sweeps.contenders import contenders_of, listed
 from headlab.sweeps.contest import Contest
 from headlab.sweeps.folder import opening, write_results
 from headlab.sweeps.options import SweepOptions
@@ -58,7 +58,7 @@ def sweep_heads(
     `heads` are SPECs, or anything else that `evaluate` takes. `options` are fields of
     `SweepOptions`, and override those of a preset or config. `show` is given the tables as text.
     """
-    request = resolve([heads] if isinstance(heads, str) else heads, preset, config, options)
+    request = resolve(listed(heads), preset, config, options)
     chosen = request.options
     opened = _open([stores] if isinstance(stores, str | os.PathLike) else stores)
     drawn = [_episodes(store, chosen) for store in opened]
