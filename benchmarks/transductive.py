@@ -20,6 +20,7 @@ from headlab.evaluation.scoring import score
 
 EPISODES = 10_000
 EASYFSL_TIM = "tim:solver=adam-cosine:steps=50:temperature=10:cross_entropy=1"
+ITERATIVE = ("metaoptnet", "tim", "pt-map", "laplacianshot")  # timed on fewer episodes
 TORCH_HEADS = {
     "ridge:scale=1": plain_torch.ridge,
     "metaoptnet": plain_torch.metaoptnet,
@@ -124,7 +125,7 @@ def torch_inputs(head, episodes):
 @main.command()
 @click.option("--dim", default=512)
 @click.option(
-    "--shape", "sizes", default="2x1,5x1,5x5,20x5,2x100,100x1,100x100", help="ways x shots"
+    "--shape", "sizes", default="2x1,5x1,5x5,20x5,5x100,100x1,100x100", help="ways x shots"
 )
 @click.option("--head", "names", multiple=True, help="By default all.")
 def shapes(dim: int, sizes: str, names: tuple[str, ...]) -> None:
@@ -140,7 +141,8 @@ def shapes(dim: int, sizes: str, names: tuple[str, ...]) -> None:
                 ratios.append(None)
                 continue
             rows = ways * (shots + 15)
-            count = min(1024, 1 << max(1, (2**21 // (rows * max(ways * 4, 16))).bit_length() - 1))
+            work = 1e6 if name in ITERATIVE else 8e6
+            count = min(4096, max(2, 2 ** round(np.log2(work / (rows * max(ways, 16))))))
             episodes = headlab.sample_episodes(features, ways, shots, episodes=count)
             head = prepare(headlab.as_head(spec), episodes)
             block = max(1, 2**22 // (rows * dim))
@@ -160,9 +162,8 @@ def timed(work):
     started = time.perf_counter()
     result = work()
     first = time.perf_counter() - started
-    return (
-        min(first, seconds(work, 1 if first > 0.2 else 3, False)) if first < 2 else first
-    ), result
+    again = seconds(work, 1 if first > 0.2 else 3, False) if first < 2 else first
+    return min(first, again), result
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ With X the support and a column of ones, W = X.T (X X.T + penalty I)^-1 Y.
 
 import numpy as np
 
+from cache.draws.sampler import Shape
 from cache.errors import HeadlabError
 from cache.options import option
 from cache.progress import say
@@ -50,6 +51,11 @@ class Ridge(FittedHead, LinearHead):
         true = np.take_along_axis(logits, labels[..., None], 2).mean()
         losses = [np.log(np.exp(scale * logits).sum(2)).mean() - scale * true for scale in SCALES]
         self.learned_scale = float(SCALES[np.argmin(losses)])
+
+    def block_size(self, shape: Shape, dim: int) -> int:
+        if shape.supports > dim:
+            return 2**20 // (shape.supports * dim + shape.max_ways * shape.query_rows)
+        return super().block_size(shape, dim)
 
     def weights(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         if batch.supports > batch.dim:

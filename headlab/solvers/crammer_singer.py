@@ -12,6 +12,7 @@ from headlab.kernels.buffers import buffer
 from headlab.solvers.lines import dot, mix
 
 MAX_SWEEPS = 100_000
+WHOLE_EVERY = 6  # most shares stay at their bounds, and the sweeps in between pass over those
 
 
 @subroutine
@@ -45,37 +46,43 @@ def _fit(
     rows: ndarray,
     labels: ndarray,
     settings: tuple[float, float, int, bool],
-    room: tuple[ndarray, ndarray, ndarray],
+    room: tuple[ndarray, ndarray, ndarray, ndarray],
 ) -> bool:
     c, tolerance, max_sweeps, dual = settings
-    all_sums, heights, order = room
+    all_sums, heights, ways, order = room
     for episode in range(len(rows)):
         # In the dual form `sums` holds the support's scores, and in the primal form W.
-        shares, sums, state = all_shares[episode], all_sums[episode], 0
+        shares, sums, state, settled = all_shares[episode], all_sums[episode], 0, False
         for place in range(len(order)):
             order[place] = place
-        for _ in range(max_sweeps):
+        for sweep in range(max_sweeps):
+            whole = settled or sweep % WHOLE_EVERY == 0 or sweep == 1
             state, settled = _reshuffle(order, state), True
             for image in order:
-                row, label = np.intp(rows[episode, image]), labels[episode, image]
+                row, label, count = np.intp(rows[episode, image]), labels[episode, image], 0
+                for way in range(len(ways)):
+                    ways[count] = way
+                    count += whole or shares[image, way] < c * (way == label)
                 highest, lowest = -np.inf, np.inf
-                for way in range(len(heights)):
+                for place in range(count if count > 1 else 0):
+                    way = ways[place]
                     score = sums[way, image] if dual else dot(sums, way, table, row)
                     slope = np.float64(score) + (way != label)
                     slack = c * (way == label) - shares[image, way]
                     highest = max(highest, slope)
                     lowest = min(lowest, slope if slack > 0 else np.inf)
-                    heights[way] = slope + slack  # the image has unit length
+                    heights[place] = slope + slack  # the image has unit length
                 if highest - lowest < tolerance:
                     continue
-                level, settled = _water_level(heights, c), False
-                for way in range(len(heights)):
-                    share = c * (way == label) - max(heights[way] - level, 0.0)
+                level, settled = _water_level(heights[:count], c), False
+                for place in range(count):
+                    way = ways[place]
+                    share = c * (way == label) - max(heights[place] - level, 0.0)
                     if share != shares[image, way]:
                         change = np.float32(share - shares[image, way])
                         mix(sums, way, np.float32(1), table, row, change)
                         shares[image, way] = share
-            if settled:
+            if settled and whole:
                 break
         else:
             return False
@@ -91,5 +98,5 @@ def fit_shares(
     sums[:] = 0
     # Scores grow with C and the shots until they reach the margin, and their rounding with them.
     tolerance = min(1e-5 * c * min(supports / ways, 10), 1e-4)
-    room = sums, np.empty(ways), np.empty(supports, np.intp)
+    room = sums, np.empty(ways), np.empty(ways, np.intp), np.empty(supports, np.intp)
     return shares, _fit(shares, table, rows, labels, (c, tolerance, MAX_SWEEPS, dual), room)

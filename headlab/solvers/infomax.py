@@ -130,7 +130,7 @@ def alternate(
     room = buffer(ways, count), buffer(ways, queries), np.empty(ways, np.float32)
     _alternate(logits, weights, pad(truth), span, roles, loss, steps, room)
     # Where the rows are linearly dependent, shares that cancel can grow until no digit is left.
-    if span.dual and (lost := np.vecdot(shares, shares).mean(1) > MAX_SQUARE).any():
+    if span.dual and (lost := ~(np.vecdot(shares, shares).mean(1) <= MAX_SQUARE)).any():
         again = table, rows[lost], truth[lost], queries, loss, steps
         logits[lost] = alternate(*again, try_dual=False)
     return logits

@@ -28,8 +28,10 @@ from headlab.kernels.simd import (
     total,
 )
 
+_intrinsic: Any = intrinsic  # its annotations count the typing context as an argument
 
-@intrinsic
+
+@_intrinsic
 def sqrt(_: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind, name = ir.FunctionType(REGISTER, [REGISTER]), f"llvm.sqrt.v{LANES}f32"
@@ -38,7 +40,7 @@ def sqrt(_: Any, vector: Any) -> Any:
     return VECTOR(VECTOR), generate
 
 
-@intrinsic
+@_intrinsic
 def _bits(_: Any, vector: Any) -> Any:
     """Each lane's bits, read as a whole number."""
 

@@ -27,7 +27,7 @@ def _centre(out: ndarray, table: ndarray, rows: ndarray, means: ndarray) -> None
             rescale(centred, place, table, np.intp(rows[episode, place]), ONE, ZERO)
             mix(centred, place, ONE, means[episode], np.intp(0), -ONE)
             # What is left of a row that equals the mean is rounding, and must stay small.
-            length = max(math.sqrt(dot(centred, place, centred, place)), np.float32(1e-4))
+            length = np.float32(max(math.sqrt(dot(centred, place, centred, place)), 1e-4))
             rescale(centred, place, centred, place, ONE / length, ZERO)
 
 
@@ -51,15 +51,15 @@ def _sinkhorn(
 ) -> bool:
     """Scale exp(sharpness * similarities) so that each query gives 1 and each class gets `quota`.
 
-    `by_class[0]` holds the logarithms of the classes' scalings, which the next call starts from.
+    Class k's scaling is `exp(by_class[0, k]) * by_class[1, k]`, and the next call starts from it.
     """
-    potentials, scalings = by_class[0], by_class[1]
+    potentials, scalings, last, momenta = by_class[0], by_class[1], by_class[2], by_class[3]
     restart, worst = True, np.inf
     for _ in range(max_sweeps):
         if restart:
             for way in range(len(plan)):
                 potentials[way] += math.log(scalings[way])
-                scalings[way] = 1
+                scalings[way] = last[way] = 1
                 rescale(plan, way, similarities, way, sharpness, potentials[way])
             softmax(plan, plan)
         for column in range(0, plan.shape[1], LANES):
@@ -73,12 +73,17 @@ def _sinkhorn(
                     scaling = scalings[way] * load(by_query, SCALING, column)
                     store(plan, way, column, load(plan, way, column) * scaling)
             return True
-        restart, worst = False, 0.0
+        restart, worst, agreement = False, 0.0, 0.0
         for way in range(len(plan)):
             scaling = quota / dot(plan, way, by_query, SCALING)
-            worst = max(worst, abs(scalings[way] / scaling - ONE))
-            scalings[way] = scaling
-            restart |= not 1 / MAX_SCALING < scaling < MAX_SCALING
+            step, momenta[way] = scaling / scalings[way] - ONE, scaling / last[way]
+            worst, agreement = max(worst, abs(step)), agreement + step * (momenta[way] - ONE)
+            scalings[way] = last[way] = scaling
+        for way in range(len(plan)):
+            # Plain sweeps crawl where classes barely overlap, so repeat a move while it helps.
+            if agreement > 0 and worst >= TOLERANCE:
+                scalings[way] *= min(max(momenta[way], np.float32(0.5)), np.float32(2))
+            restart |= not 1 / MAX_SCALING < scalings[way] < MAX_SCALING
     return False
 
 
@@ -126,7 +131,7 @@ def transport(
     """The last plan [B, ways, Q padded] for the queries `rows`, and whether all plans converged."""
     ways, queries = shots.shape[1], rows.shape[1]
     plans, span = buffer(len(rows), ways, queries), Span.of(table, rows, ways, rounds)
-    scalings = np.empty((2, ways), np.float32), pad(np.ones((2, queries)))
+    scalings = np.empty((4, ways), np.float32), pad(np.ones((2, queries)))
     room = buffer(ways, queries), buffer(ways, queries), *scalings
     settings = sharpness, rate, rounds, MAX_SWEEPS
     return plans, _transport(plans, mean_similarities, shots, span, settings, room)
