@@ -1,6 +1,7 @@
 """FEAT (Ye et al., 2020): attention among the class means moves them before they are compared."""
 
 import math
+from collections.abc import Container
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ TEMPERATURE, AUXILIARY_WEIGHT, DROPOUT = 0.2, 0.01, 0.5
 
 
 class FeatNetwork(nn.Module):
-    """For unit-length features, which it stretches by sqrt(d) to the length that LayerNorm gives."""
+    """For unit-length features, which it stretches to sqrt(d), the length that LayerNorm gives."""
 
     temperature: Tensor
 
@@ -50,7 +51,7 @@ class FeatNetwork(nn.Module):
         return self.norm(tokens + self.dropout(self.output(appeal.softmax(2) @ values))) / self.root
 
     def classifier(self, centres: Tensor) -> tuple[Tensor, Tensor]:
-        """Minus the squared distance of a unit-length query to each centre, over the temperature."""
+        """Minus a unit-length query's squared distance to each centre, over the temperature."""
         return 2 * centres / self.temperature, -(1 + centres.square().sum(2)) / self.temperature
 
     def forward(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
@@ -82,15 +83,16 @@ class Feat(LinearHead, LearnedHead):
     def new_network(self, dim: int, classes: int) -> nn.Module:
         return FeatNetwork(dim, self.temperature, self.auxiliary_weight, self.dropout)
 
+    def trains(self, base: Features | None, dim: int, extras: Container[str]) -> bool:
+        return self.retrain or "head.project.weight" not in extras
+
     def prepare(self, base: Features | None, validation: Features | None) -> None:
-        extras = base.store.extras() if base and base.store else {}
-        if base is None or self.retrain or "head.project.weight" not in extras:
+        if self.trains(base, self.setting.dim, self.setting.extras):
             super().prepare(base, validation)
             return
         say(f"{self.label} uses the attention that was trained with the backbone.")
-        self.build_network(base.dim, 0)
-        tensors = {name: torch.tensor(values) for name, values in extras.items()}
-        load_every_tensor(self.network, under("head.", tensors), "The store's FEAT head")
+        self.build_network(self.setting.dim, 0)
+        load_every_tensor(self.network, under("head.", self.extras), "The store's FEAT head")
 
     def weights(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         with torch.no_grad():

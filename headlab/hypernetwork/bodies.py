@@ -11,7 +11,7 @@ EDGE_WIDTH = 96
 
 
 def transformer(width: int, heads: int, mlp_ratio: int) -> nn.Module:
-    """A pre-LayerNorm encoder layer whose two branches start at zero, so that it is the identity."""
+    """A pre-LayerNorm encoder layer that starts as the identity, with both branches at zero."""
     layer = nn.TransformerEncoderLayer(
         width, heads, mlp_ratio * width, dropout=0, batch_first=True, norm_first=True
     )

@@ -67,7 +67,7 @@ def _after_norm(norm: nn.LayerNorm, weight: Tensor, bias: Tensor) -> tuple[Tenso
 
 
 def _fast_layout(rows: Tensor) -> Tensor:
-    """On a CPU, oneDNN's layout: on AMD, its float32 products run at over twice torch's own rate."""
+    """oneDNN's layout on a CPU: on AMD, it multiplies float32 over twice as fast as torch does."""
     return (
         rows.contiguous().to_mkldnn()
         if rows.is_cpu and torch.backends.mkldnn.is_available()

@@ -1,7 +1,7 @@
 """What the heads that are meta-trained have in common: options, loss and preparation."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
@@ -15,6 +15,7 @@ from cache.draws.sampler import Shape
 from cache.errors import HeadlabError
 from cache.options import option, options_of
 from cache.progress import say
+from cache.tensors import Tensors
 from headlab.contract.head import Head
 from headlab.episodes.batch import Batch
 from headlab.episodes.features import Features
@@ -65,12 +66,17 @@ class LearnedHead(Head):
 
     if TYPE_CHECKING:  # these are set by preparing, and are no options
         network: nn.Module = nn.Module()
-        dim: int = 0
+        dim: int = 0  # 0 if it serves any width
+        classes: int = 0
         training_curve: Sequence[dict[str, Any]] = ()
 
     def new_network(self, dim: int, classes: int) -> nn.Module:
         """An untrained network for features of width `dim` in that many base classes."""
         raise NotImplementedError(f"{type(self).__name__} does not define new_network")
+
+    def trains(self, base: Features | None, dim: int, extras: Container[str]) -> bool:
+        """Whether there is anything to learn, given what was learned with the backbone."""
+        return True
 
     def logits(self, network: nn.Module, tasks: Tasks) -> Tensor:
         return network(tasks.support, tasks.labels, tasks.query)
@@ -83,15 +89,18 @@ class LearnedHead(Head):
         return loss
 
     def check(self, episodes: Episodes) -> None:
-        features = episodes.features
+        features, probe = episodes.features, copy.copy(self)
         if self.origin is not None and self.dim not in (0, features.dim):
             raise HeadlabError(
                 f"{self.label} was trained on {self.dim} dimensions, but {features.name} has "
                 f"{features.dim}."
             )
-        super().check(episodes)
-        if self.origin is None and self.needs_base and features.base is not None:
-            self._plan(features.base, features.validation, self.training_shape(episodes.shape))
+        extras = features.store.description["extras"] if features.store else ()
+        training = self.origin is None and self.trains(features.base, features.dim, extras)
+        vars(probe)["needs_base"] = training
+        Head.check(probe, episodes)
+        if training and features.base:
+            self.plan(features.base, features.validation, self.training_shape(episodes.shape))
 
     def prepare(self, base: Features | None, validation: Features | None) -> None:
         if base is None:
@@ -104,10 +113,10 @@ class LearnedHead(Head):
         vars(self).pop("runner", None)
         with seeded(torch.device("cpu"), self.seed):
             self.network = self.new_network(dim, classes).eval()
-        self.dim, self.training_curve = dim, []
+        self.dim, self.classes, self.training_curve = dim, classes, []
 
     def train(self, base: Features, validation: Features | None) -> None:
-        plan = self._plan(base, validation, self.training_shape())
+        plan = self.plan(base, validation, self.training_shape())
         for remark in plan.remarks:
             say(f"{self.label}: {remark}")
         loop = Loop(self, self.network.train(), plan)
@@ -127,6 +136,11 @@ class LearnedHead(Head):
     def runner(self) -> Any:
         """What scores episodes: the network, on the setting's device."""
         return copy.deepcopy(self.network).to(choose_device(self.setting.device))
+
+    @property
+    def extras(self) -> Tensors:
+        """What a recipe learned beside the backbone."""
+        return {name: torch.tensor(values) for name, values in self.setting.extras.items()}
 
     def upload(self, *arrays: np.ndarray) -> list[Tensor]:
         device = choose_device(self.setting.device)
@@ -149,12 +163,10 @@ class LearnedHead(Head):
         shots_range = self.train_shots, self.train_max_shots, tested.shots, tested.max_shots
         return Shape(*_span("ways", *ways_range), *_span("shots", *shots_range), self.train_queries)
 
-    def _plan(self, base: Features, validation: Features | None, shape: Shape) -> Plan:
-        tested = shape if self.train_ways is None else None
-        if self.fixed_ways and (shape.ways != shape.max_ways or tested is None):
-            raise HeadlabError(
-                f"{self.label} has fixed ways: leave out train_ways and its maximum."
-            )
+    def plan(self, base: Features, validation: Features | None, shape: Shape) -> Plan:
+        """Raises, before any long work, if the base classes cannot give such tasks."""
+        if self.fixed_ways and (self.train_ways or shape.ways < shape.max_ways):
+            raise HeadlabError(f"{self.label} has fixed ways, so it trains on those of the test.")
         asked = self.train_max_ways or self.train_ways or (shape.ways if self.fixed_ways else 2)
         plan = make_plan(base, validation, shape, asked, self.fixed_ways)
         fitting = len(plan.training.classes) // plan.training.shape.max_ways

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-import headlab
 from cache.errors import HeadlabError
 from cache.fingerprints import fingerprint
 from cache.progress import say
-from headlab.metatraining.loop import FORMAT_VERSION, Loop
+from headlab.metatraining.loop import Loop
+from headlab.sweeps.cells import code_version
 
 
 def run_in(folder: Path, loop: Loop) -> None:
@@ -53,4 +53,4 @@ def _key(loop: Loop) -> str:
     ]
     hardware = loop.device.type, loop.bfloat16
     shape = head.training_shape()
-    return fingerprint(headlab.__version__, FORMAT_VERSION, options, shape, supplies, hardware)
+    return fingerprint(code_version(), options, shape, supplies, hardware)

@@ -1,4 +1,4 @@
-"""The two ends that our networks share: class means going in, and a linear classifier coming out."""
+"""The two ends that our networks share: class means go in, and a linear classifier comes out."""
 
 import torch
 from torch import Tensor

@@ -138,7 +138,7 @@ class Loop:
         losses.clear()
 
     def _validate(self) -> None:
-        """Add a point to the curve. With nothing to validate on, the latest weights are the best."""
+        """Add a point to the curve. With no validation, the latest weights count as the best."""
         log, accuracy = self.log, self._accuracy()
         if accuracy is None or all(accuracy > point["val_accuracy"] for point in log.curve):
             log.best_step, self.best = log.step, snapshot(self.network.state_dict())

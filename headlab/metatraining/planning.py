@@ -31,7 +31,7 @@ class Plan:
 def make_plan(
     base: Features, validation: Features | None, wanted: Shape, least_ways: int, fixed_ways: bool
 ) -> Plan:
-    """Tasks like `wanted`, with fewer queries, or as few as `least_ways`, where classes lack more."""
+    """Tasks like `wanted`. Small splits get fewer queries, and as few as `least_ways`."""
     training, remarks = _supply(base, wanted), []
     if len(training.classes) < least_ways:
         raise HeadlabError(

@@ -1,0 +1,1 @@
+"""Shot-Free on features: what is meta-trained, and what is solved for new classes."""
