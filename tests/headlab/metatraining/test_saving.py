@@ -1,0 +1,145 @@
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import headlab
+from headlab.metatraining import saving
+from headlab.metatraining.options import MetaTrainOptions
+from headlab.metatraining.saving import meta_train
+from tests import helpers
+
+QUICK = "steps=12:validations=2:val_episodes=20:learning_rate=0.01"
+SPEC, USUAL = f"hypernet:{QUICK}", MetaTrainOptions()
+MODULE = """
+from torch import nn
+
+class Mine(nn.Module):
+    def __init__(self, dim, width=4):
+        super().__init__()
+        self.map = nn.Linear(dim, width)
+
+    def forward(self, support, labels, query):
+        return self.map(query) @ self.map(nn.functional.one_hot(labels).float().mT @ support).mT
+"""
+
+
+def predictions(spec, store, **protocol):
+    episodes = headlab.sample_episodes(headlab.load(store), episodes=20, **protocol)
+    return headlab.evaluate(str(spec), episodes).predictions
+
+
+@pytest.fixture(scope="module")
+def original(store, tmp_path_factory):
+    out = tmp_path_factory.mktemp("heads") / "head"
+    meta_train(store, SPEC, out, USUAL)
+    return out
+
+
+@pytest.fixture
+def saved(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "head")
+
+
+def edit(folder, **changes):
+    path = folder / "head.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("name", ["hypernet", "hypernet:body=conv1d", "feat", "shot-free:width=2"])
+def test_a_saved_head_answers_as_one_trained_on_the_spot(name, store, tmp_path, run):
+    done = run("meta-train", store, "--head", f"{name}:{QUICK}", "--out", tmp_path, "--ways", 4)
+    assert "Validation accuracy" in done.output
+    expected = predictions(f"{name}:{QUICK}", store, ways=4)
+    assert np.array_equal(predictions(tmp_path, store, ways=4), expected)
+
+
+def test_only_options_that_training_never_read_may_change(saved, store):
+    assert headlab.as_head(saved, lr_steps=3).lr_steps == 3
+    with pytest.raises(headlab.HeadlabError, match="option of a saved head 'width'"):
+        headlab.as_head(saved, width=64)
+
+
+def test_another_backbone_is_refused_unless_transfer_is_asked_for(saved, tmp_path, monkeypatch):
+    made = helpers.Provenance
+    other_weights = lambda *given: dataclasses.replace(made(*given), backbone_fingerprint="other")  # noqa: E731
+    monkeypatch.setattr(helpers, "Provenance", other_weights)
+    other = helpers.write_store(tmp_path / "other.zarr", {"test": 5})
+    with pytest.raises(headlab.HeadlabError, match="another backbone"):
+        predictions(saved, other)
+    assert predictions(f"{saved}:transfer=true", other).shape == (20, 75)
+    narrow = helpers.write_store(tmp_path / "narrow.zarr", {"test": 5}, dim=8)
+    with pytest.raises(headlab.HeadlabError, match="trained on 32 dimensions"):
+        predictions(f"{saved}:transfer=true", narrow)
+
+
+def test_its_training_classes_are_never_scored_as_novel(saved):
+    raw, labels = helpers.clusters()
+    renamed = headlab.Features(raw, [f"train-{label}" for label in labels])
+    with pytest.raises(headlab.HeadlabError, match="learns from"):
+        headlab.evaluate(f"{saved}:transfer=true", headlab.sample_episodes(renamed, episodes=2))
+
+
+def test_a_finished_head_is_left_alone_until_its_successor_is_whole(
+    saved, store, monkeypatch, capsys
+):
+    before = predictions(saved, store)
+    meta_train(store, SPEC, saved, USUAL)
+    assert "up to date" in capsys.readouterr().err
+    with pytest.raises(headlab.HeadlabError, match="--overwrite"):
+        meta_train(store, f"{SPEC}:seed=1", saved, USUAL)
+
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as full, pytest.raises(OSError):
+        full.setattr(saving, "write_json", full_disk)
+        meta_train(store, f"{SPEC}:seed=1", saved, MetaTrainOptions(overwrite=True))
+    assert np.array_equal(predictions(saved, store), before)
+    meta_train(store, f"{SPEC}:seed=1", saved, MetaTrainOptions(overwrite=True))
+    assert headlab.as_head(saved).seed == 1 and len(list(saved.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "Upgrade headlab"),
+        ({"dim": "wide"}, "damaged"),
+        ({"dim": 10**6}, "no weights that match"),
+        ({"name": "os:getcwd"}, "no weights that match"),
+    ],
+)
+def test_an_edited_description_is_refused(change, message, saved):
+    edit(saved, **change)
+    with pytest.raises(headlab.HeadlabError, match=message):
+        headlab.as_head(saved)
+
+
+def test_damaged_weights_are_refused_and_trained_again(saved, store):
+    [path] = saved.glob("weights-*")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-4] + b"oops")
+    with pytest.raises(headlab.HeadlabError, match="damaged"):
+        headlab.as_head(saved)
+    meta_train(store, SPEC, saved, USUAL)
+    assert path.read_bytes() == whole
+
+
+def test_a_users_module_is_saved_without_code_and_named_again_to_load_it(store, tmp_path):
+    code, out = tmp_path / "mine.py", tmp_path / "head"
+    code.write_text(MODULE)
+    meta_train(store, f"{code}:Mine:width=9:{QUICK}", out, USUAL)
+    expected = predictions(f"{code}:Mine:width=9:{QUICK}", store)
+    assert np.array_equal(predictions(f"{code}:Mine:weights={out}", store), expected)
+    with pytest.raises(headlab.HeadlabError, match="no code"):
+        headlab.as_head(out)
+    with pytest.raises(headlab.HeadlabError, match="may have changed"):
+        meta_train(store, f"{code}:Mine:width=9:{QUICK}", out, USUAL)
+
+
+@pytest.mark.parametrize(("head", "message"), [("lr", "no network"), ("feat:tasks=9", "9 tasks")])
+def test_a_refusal_writes_nothing(head, message, store, tmp_path, run):
+    done = run("meta-train", store, "--head", head, "--out", tmp_path / "head")
+    assert done.exit_code == 1 and message in done.output and not any(tmp_path.iterdir())

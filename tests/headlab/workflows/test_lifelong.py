@@ -1,0 +1,89 @@
+import csv
+
+import numpy as np
+import pytest
+
+import headlab
+from backbone.networks.loading import load_backbone
+from headlab.metatraining.options import LifelongOptions
+from headlab.workflows import growing
+from headlab.workflows.lifelong import lifelong
+from headlab.workflows.stage_one import train
+from tests.backbone.toys import options, write_toy_folders
+from tests.helpers import write_store
+
+
+def results(out):
+    with (out / "lifelong.csv").open() as file:
+        return {(row["learns"], int(row["classes"])): row for row in csv.DictReader(file)}
+
+
+def test_old_and_new_accuracy_agree_with_a_plain_count(tmp_path, run):
+    store = write_store(tmp_path / "s.zarr", {"test": 7})
+    done = run("lifelong", store, "--out", tmp_path / "out", "--arriving", 3, "--runs", 4)
+    assert done.exit_code == 0 and "over 4 runs" in done.output
+    rows, features = results(tmp_path / "out"), headlab.load(store)
+    assert {count for _, count in rows} == {3, 6, 7} and rows["means", 3]["old"] == ""
+    episodes = headlab.sample_episodes(features, "all", 5, 15, episodes=4)
+    means = features.embeddings[episodes.support].reshape(4, 7, 5, -1).mean(2)[:, :6]
+    means /= np.linalg.norm(means, axis=2, keepdims=True)
+    truth = episodes.query_labels
+    right = (features.embeddings[episodes.query] @ means.transpose(0, 2, 1)).argmax(2) == truth
+    for group, labels in {"old": range(3), "new": range(3, 6), "all": range(6)}.items():
+        expected = 100 * right[np.isin(truth, labels)].mean()
+        assert float(rows["means", 6][group]) == pytest.approx(expected, abs=1e-3)
+    implicit = headlab.evaluate("shot-free:fit=identities", episodes).accuracy
+    assert float(rows["identities", 7]["all"]) == pytest.approx(implicit, abs=0.3)
+
+
+def test_results_for_other_options_are_replaced_only_on_request(store, tmp_path):
+    quick = {"head": "shot-free:steps=2:val_episodes=2", "runs": 2}
+    first = lifelong(str(store), tmp_path, LifelongOptions(**quick))
+    assert lifelong(str(store), tmp_path, LifelongOptions(**quick)) == first
+    with pytest.raises(headlab.HeadlabError, match="--overwrite"):
+        lifelong(str(store), tmp_path, LifelongOptions(shots=1, **quick))
+    assert (
+        lifelong(str(store), tmp_path, LifelongOptions(shots=1, overwrite=True, **quick)) != first
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["--head", "lr"], "runs shot-free"), (["--classes", 11], "needs 11 classes")],
+)
+def test_a_refusal_writes_nothing(words, message, store, tmp_path, run):
+    done = run("lifelong", store, "--out", tmp_path / "out", *words)
+    assert done.exit_code == 1 and message in done.output and not any(tmp_path.iterdir())
+
+
+def test_the_backbone_goes_on_training_and_never_on_a_scored_image(tmp_path, monkeypatch):
+    data, out = write_toy_folders(tmp_path / "data"), tmp_path / "out"
+    start = train(
+        data, "conv4", tmp_path / "net", **options(recipe="shot-free", steps=1, batch_size=1)
+    )
+    taught, training = set(), growing.Training
+
+    def watched(lesson, *others):
+        taught.update(lesson.splits["train"].items.ids)
+        return training(lesson, *others)
+
+    monkeypatch.setattr(growing, "Training", watched)
+    asked = LifelongOptions(
+        backbone=str(tmp_path / "net"), arriving=3, shots=1, queries=4, steps=1, replay=2
+    )
+    with pytest.raises(headlab.HeadlabError, match="give --backbone"):
+        lifelong(str(data), out, LifelongOptions())
+    lifelong(str(data), out, asked)
+    assert 0 <= float(results(out)["backbone", 5]["old"]) <= 100
+    arriving = growing.GrowingBackbone(str(data), asked)
+    episodes, ids = (
+        headlab.sample_episodes(arriving.labelled(), "all", 1, 4, 1),
+        arriving.arriving.items.ids,
+    )
+    assert (
+        taught & set(ids) == {ids[row] for row in episodes.support[0]} and len(taught) == 5 + 6 * 2
+    )
+    last = out / "run-0" / "classes-5"
+    assert load_backbone(last).fingerprint != start.fingerprint
+    with pytest.raises(headlab.HeadlabError, match="not new"):
+        lifelong(str(data), tmp_path / "again", LifelongOptions(backbone=str(last)))
