@@ -16,6 +16,21 @@ class KernelHead(Head):
         return 2**20 // (shape.supports * (shape.supports + shape.query_rows))
 
 
+class MeansHead(KernelHead):
+    """A head that needs only the class means, and so holds little for each episode."""
+
+    def block_size(self, shape: Shape, dim: int) -> int:
+        held = shape.max_ways * (dim + shape.query_rows) + shape.supports
+        return max(super().block_size(shape, dim), 2**20 // held)
+
+
+class SimilarityHead(KernelHead):
+    """A head that needs the support's similarities to the queries, and no Gram matrix."""
+
+    def block_size(self, shape: Shape, dim: int) -> int:
+        return max(super().block_size(shape, dim), 2**19 // (shape.supports * shape.query_rows))
+
+
 class FittedHead(KernelHead):
     """A head that solves a problem on the support, or on its augmented views."""
 

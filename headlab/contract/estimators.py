@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from multiprocessing import current_process
+from threading import current_thread, main_thread
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,8 @@ class EstimatorHead(Head):
 
     def scores(self, batch: Batch) -> np.ndarray:
         job = self.estimator(), batch.support, batch.support_labels, batch.query
-        if thread_count() == 1 or current_process().daemon:  # a Dask worker may start no processes
+        # The main thread scores only when no other does, and a Dask worker may start no processes.
+        if current_thread() is main_thread() or current_process().daemon:
             return fit_each(*job)
         workers = get_reusable_executor(thread_count(), timeout=60, env=ONE_THREAD_EACH)
         return workers.submit(fit_each, *job).result()

@@ -64,13 +64,11 @@ def score(
     ]
     teams = defaultdict(list)
     for entrant in entrants:
-        head, features = entrant.head, episodes.features
-        if views := head.views_used(features.views):
-            features.augmented(views)  # reading is not the head's time, nor a bad chunk its fault
-        wanted = min(max(head.block_size(episodes.shape, features.dim), 1), MAX_BLOCK)
+        head = entrant.head
+        wanted = min(max(head.block_size(episodes.shape, episodes.features.dim), 1), MAX_BLOCK)
         workers = (threads or thread_count()) if head.threadsafe else 1
-        teams[1 << wanted.bit_length() - 1, workers, views].append(entrant)
-    for (block, workers, _), team in teams.items():
+        teams[1 << wanted.bit_length() - 1, workers].append(entrant)
+    for (block, workers), team in teams.items():
         _run(team, episodes, range(start, stop, block), workers)
     return [entrant.outcome() for entrant in entrants]
 
@@ -101,6 +99,11 @@ def _run(team: list[_Entrant], episodes: Episodes, starts: range, threads: int) 
                 _enter(entrant, batch, labels, first + places, starts.start)
         return last - first
 
+    if threads > 1 and len(starts) > 4:
+        # Compiling, and reading views, happen on first use. They are not a head's time.
+        _, batch, _ = next(batches_of(episodes.draw(starts.start, starts.start + 1), *tables))
+        for entrant in team:
+            _first_to_raise(entrant.head, batch)
     names = team[0].head.label + (f" and {len(team) - 1} more" if team[1:] else "")
     what = f"{names}, {episodes.protocol}"
     with progress(what=what, unit="episodes", total=starts.stop - starts.start) as bar:

@@ -9,7 +9,7 @@ from cache.errors import HeadlabError
 from headlab.contract.head import Head
 from headlab.episodes.batch import Batch
 from headlab.episodes.sampling import Episodes
-from headlab.solvers.subspaces import closeness, frames
+from headlab.kernels.subspaces import closeness, frames
 
 
 class DeepSubspaces(Head):

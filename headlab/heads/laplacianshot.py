@@ -11,8 +11,8 @@ from cache.options import option
 from headlab.contract.head import Head
 from headlab.episodes.batch import Batch
 from headlab.kernels.buffers import as_rows, pad
+from headlab.kernels.laplacian import smooth
 from headlab.kernels.products import blend, dots
-from headlab.solvers.laplacian import smooth
 
 MAX_QUERIES = 30_000  # their similarities to each other take 3.6 GB
 

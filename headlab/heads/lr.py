@@ -49,11 +49,15 @@ class LogisticRegression(FittedHead, LinearHead):
         )
 
     def _primal(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        support = batch.support_table.padded, batch.support_rows, batch.labels
-        weights, biases, converged = fit_logistic(*support, batch.ways, self._c(batch), dual=False)
+        # Taking out what the rows share leaves all of float32's digits for how they differ.
+        support = batch.support_table.padded[batch.support_rows]
+        centre = support.mean(1, keepdims=True)
+        support -= centre
+        problem = *as_rows(support), batch.labels, batch.ways, self._c(batch)
+        weights, biases, converged = fit_logistic(*problem, dual=False)
         if not converged.all():
             raise HeadlabError(f"Logistic regression did not converge at C={self.C:g}. Lower C.")
-        return weights, biases
+        return weights, biases - np.vecdot(weights, centre)
 
     def _c(self, batch: Batch) -> float:
         # Two classes get binary regression, whose one weight vector is the two here subtracted.

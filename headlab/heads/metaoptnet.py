@@ -8,8 +8,8 @@ from headlab.contract.compiled import FittedHead
 from headlab.contract.head import LinearHead
 from headlab.episodes.batch import Batch
 from headlab.kernels.buffers import as_rows, pad
+from headlab.kernels.crammer_singer import fit_shares
 from headlab.kernels.products import blend
-from headlab.solvers.crammer_singer import fit_shares
 
 
 class MetaOptNet(FittedHead, LinearHead):

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from headlab.contract.compiled import KernelHead
+from headlab.contract.compiled import SimilarityHead
 from headlab.episodes.batch import Batch
 from headlab.kernels.products import class_maxima
 
 
-class NearestNeighbour(KernelHead):
+class NearestNeighbour(SimilarityHead):
     """The class of the nearest support image."""
 
     name = "nn"

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from headlab.contract.compiled import KernelHead
+from headlab.contract.compiled import MeansHead
 from headlab.contract.head import LinearHead
 from headlab.episodes.batch import Batch
 
 
-class Proto(KernelHead, LinearHead):
+class Proto(MeansHead, LinearHead):
     """Nearest class mean by Euclidean distance."""
 
     name = "proto"

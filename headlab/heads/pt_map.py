@@ -14,7 +14,7 @@ from headlab.contract.head import Head
 from headlab.episodes.batch import Batch
 from headlab.kernels.buffers import as_rows
 from headlab.kernels.products import class_means, dots
-from headlab.solvers.transport import centred, transport
+from headlab.kernels.transport import centred, transport
 
 
 class PtMap(Head):

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from cache.draws.sampler import Shape
 from cache.errors import HeadlabError
-from headlab.contract.head import Head
+from headlab.contract.compiled import MeansHead
 from headlab.episodes.batch import Batch
 from headlab.episodes.features import Features
 from headlab.episodes.sampling import Episodes
@@ -12,15 +11,11 @@ from headlab.episodes.table import ROWS_AT_ONCE, Table
 from headlab.heads.proto import Proto
 
 
-class SimpleShot(Head):
+class SimpleShot(MeansHead):
     """Nearest class mean, after centring on the base classes and normalising."""
 
     name = "simpleshot"
     needs_base = True
-    threadsafe = True
-
-    def block_size(self, shape: Shape, dim: int) -> int:
-        return 2**20 // (shape.max_ways * (dim + shape.query_rows) + shape.supports)
 
     def check(self, episodes: Episodes) -> None:
         super().check(episodes)

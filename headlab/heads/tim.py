@@ -12,7 +12,7 @@ from cache.options import option
 from headlab.contract.head import Head
 from headlab.episodes.batch import Batch
 from headlab.kernels.buffers import as_rows, pad
-from headlab.solvers.infomax import Loss, alternate, descend
+from headlab.kernels.infomax import Loss, alternate, descend
 
 
 class Tim(Head):

@@ -15,8 +15,9 @@ from numpy import ndarray
 
 from cache.compiling import kernel, subroutine
 from headlab.kernels.buffers import buffer
+from headlab.kernels.elementary import exp
 from headlab.kernels.products import blend_into, dots_into
-from headlab.kernels.simd import LANES, exp, if_less, load, maximum, splat, store, total
+from headlab.kernels.simd import LANES, if_less, load, maximum, splat, store, total
 
 TOLERANCE = 1e-4  # the objective is strongly convex, so this bounds |W - optimum| / |W|
 ROUNDING = 2e-7  # what float32 sums cannot resolve, relative to their terms

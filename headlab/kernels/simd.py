@@ -8,14 +8,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model, type_callable
-
-from cache.compiling import subroutine
 
 WIDE = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
 LANES = 16 if WIDE else 8
@@ -164,33 +161,3 @@ def tag_of(_: Any, tags: Any, vector: Any, number: Any) -> Any:
         return builder.fptosi(builder.extract_element(values[0], lane), cgutils.intp_t)
 
     return types.intp(VECTOR, VECTOR, types.float32), generate
-
-
-@intrinsic
-def _power_of_two(_: Any, rounded: Any) -> Any:
-    """2 ** n, for `rounded` = n + ROUNDER, whose lowest bits are n."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        whole = ir.VectorType(I32, LANES)
-        biased = builder.add(builder.bitcast(values[0], whole), ir.Constant(whole, [127] * LANES))
-        return builder.bitcast(builder.shl(biased, ir.Constant(whole, [23] * LANES)), REGISTER)
-
-    return VECTOR(VECTOR), generate
-
-
-ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to a whole number
-LN2 = float(np.log(2))
-LN2_HEAD = 355 / 512  # few enough bits that its multiples are exact
-
-
-@subroutine
-def exp(power: Vector) -> Vector:
-    """e ** power to float32 precision, for power <= 0. Powers under -60 count as -60."""
-    power = maximum(power, -60.0)
-    rounded = power * (1 / LN2) + ROUNDER
-    doublings = rounded - ROUNDER
-    rest = power - doublings * LN2_HEAD - doublings * (LN2 - LN2_HEAD)
-    series = 1 / 24 + rest * (1 / 120 + rest * (1 / 720 + rest * (1 / 5040)))
-    return (1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * series)))) * _power_of_two(
-        rounded
-    )

@@ -25,7 +25,7 @@ from headlab.tuning.discriminants import (
 BASE_ROWS = 40_000
 VALIDATION_ROWS = 12_000
 VALIDATION_QUERIES = 200_000
-CLASSIFIERS = ("cosine", "proto", "lr:C=10")
+CLASSIFIERS = ("cosine", "proto", "lr:C=10", "lda")
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ def test_repeated_and_contradictory_rows_are_solved(spec, reference):
 
 
 def test_an_svm_that_has_not_converged_is_an_error(monkeypatch):
-    monkeypatch.setattr("headlab.solvers.crammer_singer.MAX_SWEEPS", 2)
+    monkeypatch.setattr("headlab.kernels.crammer_singer.MAX_SWEEPS", 2)
     with pytest.raises(headlab.HeadlabError, match="did not converge"):
         headlab.evaluate("metaoptnet:C=100", episodes_of("primal"))
 

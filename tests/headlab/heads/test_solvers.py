@@ -89,6 +89,14 @@ def test_svm_reaches_the_optimum_on_awkward_supports(task):
     assert objective(normals[0, 0], intercepts[0, 0]) <= optimum * (1 + 1e-3) + slack
 
 
+def test_lr_converges_where_nothing_tells_the_classes_apart():
+    rows = 1 + 0.005 * np.random.default_rng(0).normal(size=(1, 80, 2))
+    rows /= np.linalg.norm(rows, axis=2, keepdims=True)
+    scores = headlab.as_head("lr").scores(headlab.Batch.of(rows, np.arange(80)[None] // 40, rows))
+    expected = tight("lr", 1).fit(rows[0], np.arange(80) // 40).decision_function(rows[0])
+    np.testing.assert_allclose(scores[0, :, 1] - scores[0, :, 0], expected, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("module", "solver", "head"), [(lr, "fit_logistic", "lr"), (svm, "fit_pairs", "svm")]
 )

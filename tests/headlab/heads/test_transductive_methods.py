@@ -7,7 +7,7 @@ import pytest
 from scipy.special import logsumexp, softmax
 
 import headlab
-from headlab.solvers.span import Span
+from headlab.kernels.span import Span
 from tests.headlab.heads.comparing import (
     SHAPES,
     assert_agrees,
@@ -156,7 +156,7 @@ def test_pt_map_gives_a_far_class_its_share_though_its_kernel_underflows():
 
 
 def test_a_transport_that_has_not_converged_is_an_error(monkeypatch):
-    monkeypatch.setattr("headlab.solvers.transport.MAX_SWEEPS", 3)
+    monkeypatch.setattr("headlab.kernels.transport.MAX_SWEEPS", 3)
     with pytest.raises(headlab.HeadlabError, match="did not converge"):
         headlab.evaluate("pt-map", episodes_of("1-shot"))
 

@@ -7,8 +7,8 @@ from numpy import ndarray
 
 from cache.compiling import kernel
 from headlab.kernels.buffers import buffer
+from headlab.kernels.lines import dot, mix, rescale
 from headlab.kernels.simd import LANES, load, store
-from headlab.solvers.lines import dot, mix, rescale
 
 SHORTEST = 1e-4  # a direction shorter than this is rounding, left by a repeated or collinear row
 ONE, ZERO = np.float32(1), np.float32(0)

@@ -7,10 +7,10 @@ from numpy import ndarray
 
 from cache.compiling import kernel, subroutine
 from headlab.kernels.buffers import buffer, pad
+from headlab.kernels.lines import dot, mix, rescale, softmax
 from headlab.kernels.products import blend
 from headlab.kernels.simd import LANES, load, splat, store
-from headlab.solvers.lines import dot, mix, rescale, softmax
-from headlab.solvers.span import Span, similarities_into
+from headlab.kernels.span import Span, similarities_into
 
 TOLERANCE = 1e-5  # on each class's share of the queries, as a fraction of it
 MAX_SWEEPS = 1_000_000

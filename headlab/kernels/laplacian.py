@@ -5,9 +5,9 @@ from numpy import ndarray
 
 from cache.compiling import kernel, subroutine
 from headlab.kernels.buffers import buffer
+from headlab.kernels.lines import rescale, softmax
 from headlab.kernels.products import gram
 from headlab.kernels.simd import LANES, if_less, load, maximum, splat, store
-from headlab.solvers.lines import rescale, softmax
 
 
 @subroutine

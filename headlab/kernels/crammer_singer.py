@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from cache.compiling import kernel, subroutine
 from headlab.kernels.buffers import buffer
-from headlab.solvers.lines import dot, mix
+from headlab.kernels.lines import dot, mix
 
 MAX_SWEEPS = 100_000
 WHOLE_EVERY = 6  # most shares stay at their bounds, and the sweeps in between pass over those

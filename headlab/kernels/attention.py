@@ -5,7 +5,8 @@ from numpy import ndarray
 
 from cache.compiling import kernel
 from headlab.kernels.buffers import buffer
-from headlab.kernels.simd import LANES, exp, load, maximum, splat, store
+from headlab.kernels.elementary import exp
+from headlab.kernels.simd import LANES, load, maximum, splat, store
 
 
 @kernel

@@ -12,10 +12,11 @@ from numpy import ndarray
 
 from cache.compiling import kernel, subroutine
 from headlab.kernels.buffers import buffer, pad
+from headlab.kernels.elementary import exp, log, sqrt
+from headlab.kernels.lines import dot, mix, rescale, softmax, softmax_at
 from headlab.kernels.products import blend, blend_into, dots_into
-from headlab.kernels.simd import LANES, exp, if_less, load, splat, store, total
-from headlab.solvers.lines import dot, log, mix, rescale, softmax, softmax_at, sqrt
-from headlab.solvers.span import Span
+from headlab.kernels.simd import LANES, if_less, load, splat, store, total
+from headlab.kernels.span import Span
 
 QUERY, SUPPORT, WEIGHT = range(3)  # the rows of `roles`: two masks, and each image's weight
 MOMENTUM, SQUARE_MOMENTUM, EPSILON = 0.9, 0.999, 1e-8  # Adam's usual constants

@@ -4,59 +4,12 @@ Scores lie with a row for each class and a column for each image, so one registe
 class's scores for `LANES` images, and a softmax over the classes needs no shuffling.
 """
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy import ndarray
 
 from cache.compiling import subroutine
-from headlab.kernels.simd import (
-    I32,
-    LANES,
-    LN2,
-    REGISTER,
-    VECTOR,
-    Vector,
-    exp,
-    load,
-    maximum,
-    splat,
-    store,
-    total,
-)
-
-_intrinsic: Any = intrinsic  # its annotations count the typing context as an argument
-
-
-@_intrinsic
-def sqrt(_: Any, vector: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind, name = ir.FunctionType(REGISTER, [REGISTER]), f"llvm.sqrt.v{LANES}f32"
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
-
-    return VECTOR(VECTOR), generate
-
-
-@_intrinsic
-def _bits(_: Any, vector: Any) -> Any:
-    """Each lane's bits, read as a whole number."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.sitofp(builder.bitcast(values[0], ir.VectorType(I32, LANES)), REGISTER)
-
-    return VECTOR(VECTOR), generate
-
-
-@subroutine
-def log(number: Vector) -> Vector:
-    """The natural logarithm to float32 precision, for numbers from 1 up."""
-    rough = (_bits(number) * 2.0**-23 - 127) * LN2  # at most 0.06 too low
-    rest = number * exp(0 - rough)
-    ratio = (rest - 1) / (rest + 1)
-    return rough + ratio * (2 + ratio * ratio * (2 / 3))
+from headlab.kernels.elementary import exp
+from headlab.kernels.simd import LANES, Vector, load, maximum, splat, store, total
 
 
 @subroutine
