@@ -1,0 +1,1 @@
+"""One reader for each form in which labelled images are kept."""
