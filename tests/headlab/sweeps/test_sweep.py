@@ -190,7 +190,7 @@ def test_saved_episodes_replay(sweep, tmp_path):
 
 
 def test_training_is_repeated_over_seeds_and_reused(sweep, store, prepared):
-    spec = "hypernet:steps=6:validations=2:val_episodes=10:learning_rate=0.01"
+    spec = "hypernet:start=xavier:steps=6:validations=2:val_episodes=10"
     swept = sweep(spec, "cosine", training_seeds=2, baseline="cosine")
     row = swept.rows[0]
     alone = [headlab.evaluate(f"{spec}:seed={n}", episodes_of(store)).accuracy for n in (0, 1)]
