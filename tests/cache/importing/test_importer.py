@@ -1,0 +1,104 @@
+import pickle
+from collections import defaultdict
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from pyarrow import parquet
+from safetensors.numpy import save_file
+
+from cache.errors import HeadlabError
+from cache.importing.importer import import_features
+from cache.importing.options import ImportOptions
+from cache.store import Store
+from cache.tables import write_csv
+
+X = np.random.default_rng(0).normal(size=(12, 5)).astype(np.float32)
+Y = np.arange(4).repeat(3)
+BY_CLASS = defaultdict(list, {label: list(X[label == Y]) for label in np.unique(Y)})
+
+
+def dump(content, protocol=4):
+    return lambda path: path.write_bytes(pickle.dumps(content, protocol))
+
+
+def closer_look(path):
+    with h5py.File(path, "w") as file:
+        file.update(all_feats=np.pad(X, ((0, 4), (0, 0))), all_labels=np.pad(Y, (0, 4)), count=[12])
+
+
+FORMS = {
+    "plain.npz": lambda path: np.savez(path, features=X.astype(float), labels=Y),
+    "objects.npz": lambda path: np.savez(path, features=X, labels=Y.astype(str).astype(object)),
+    "plain.pt": lambda path: torch.save({"features": torch.tensor(X), "labels": Y}, path),
+    "plain.safetensors": lambda path: save_file({"features": X, "labels": Y}, path),
+    "plain.csv": lambda path: write_csv(path, ["label", *"abcde"], zip(Y, *X.T, strict=True)),
+    "pt-map.plk": dump(BY_CLASS, 2),
+    "simpleshot.plk": dump([X[0], None, BY_CLASS, None], 5),
+    "tim.plk": dump({"concat_features": torch.tensor(X), "concat_labels": torch.tensor(Y)}),
+    "easyfsl.parquet": lambda path: parquet.write_table(
+        pa.table({"embedding": list(X), "class_name": Y.astype(str)}), path
+    ),
+    "closer.hdf5": closer_look,
+}
+
+
+def imported(folder, *sources, out="out.zarr", **options):
+    import_features([*map(str, sources)], folder / out, ImportOptions(**options))
+    return Store(folder / out)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_store(name, tmp_path):
+    FORMS[name](tmp_path / name)
+    store = imported(tmp_path, tmp_path / name)
+    raw = store.embeddings("test") * store.norms("test")[0, :, None]
+    np.testing.assert_allclose(raw, X, rtol=1e-5)
+    assert store.items("test").class_names == list("0123")
+    assert store.items("test").labels.tolist() == Y.tolist()
+
+
+def test_a_bare_array_takes_a_label_file(tmp_path):
+    np.save(tmp_path / "x.npy", np.stack([X, -X]))
+    (tmp_path / "y.txt").write_text("cat\n" * 6 + "dog\n" * 6)
+    store = imported(tmp_path, tmp_path / "x.npy", labels=(str(tmp_path / "y.txt"),))
+    assert (store.views, store.items("test").class_names) == (2, ["cat", "dog"])
+
+
+def test_a_tensor_of_classes_is_split_as_told(tmp_path):
+    torch.save(torch.tensor(X).view(4, 3, 5), tmp_path / "easy.pt")
+    with pytest.raises(HeadlabError, match="--classes"):
+        imported(tmp_path, tmp_path / "easy.pt")
+    store = imported(tmp_path, tmp_path / "easy.pt", classes=(2, 1, 1))
+    assert [store.items(name).class_names for name in store.splits] == [["0", "1"], ["2"], ["3"]]
+
+
+def test_bad_rows_are_refused_by_the_files_numbers_before_writing(tmp_path):
+    bad = X.copy()
+    bad[7], bad[10, 1] = 0, np.nan
+    np.savez(tmp_path / "x.npz", features=bad, labels=Y, split=["base"] * 6 + ["novel"] * 6)
+    with pytest.raises(HeadlabError, match="7, 10"):
+        imported(tmp_path, tmp_path / "x.npz")
+    assert not (tmp_path / "out.zarr").exists()
+
+
+def test_only_separate_files_may_reuse_class_numbers(tmp_path):
+    np.savez(tmp_path / "both.npz", features=X, labels=Y, split=["train", "test"] * 6)
+    with pytest.raises(HeadlabError, match="share the classes"):
+        imported(tmp_path, tmp_path / "both.npz")
+    for name, features in (("a", X), ("b", -X)):
+        np.savez(tmp_path / name, features=features, labels=Y)
+    store = imported(tmp_path, f"base={tmp_path}/a.npz", f"test={tmp_path}/b.npz")
+    assert store.items("test").class_names[0] == "test/0"
+
+
+@pytest.mark.parametrize(("name", "backbones"), [(None, 2), ("wrn", 1)])
+def test_imports_share_a_backbone_only_by_name(name, backbones, tmp_path):
+    found = set()
+    for out, features in (("a", X), ("b", -X)):
+        np.savez(tmp_path / "x.npz", features=features, labels=Y)
+        store = imported(tmp_path, tmp_path / "x.npz", out=out, backbone_name=name)
+        found.add(store.provenance.backbone_fingerprint)
+    assert len(found) == backbones
