@@ -18,7 +18,7 @@ from headlab.episodes.features import Features
 from headlab.metatraining.head import LearnedHead, default
 from headlab.metatraining.layers import class_means, classify
 
-TEMPERATURE, AUXILIARY_WEIGHT, DROPOUT = 0.2, 0.01, 0.5
+TEMPERATURE, AUXILIARY_WEIGHT, DROPOUT = 0.2, 0.1, 0.1
 
 
 class FeatNetwork(nn.Module):
@@ -78,7 +78,9 @@ class Feat(LinearHead, LearnedHead):
     auxiliary_weight: float = option(AUXILIARY_WEIGHT, "Weight of the contrastive loss.", least=0)
     dropout: float = option(DROPOUT, "Dropout on the attention's output.", least=0, most=0.95)
     retrain: bool = option(False, "Train afresh, though the backbone was tuned with a FEAT head.")
-    steps: int = default(500, "steps")
+    steps: int = default(300, "steps")
+    augment: bool = default(False, "augment")
+    validations: int = default(6, "validations")
 
     def new_network(self, dim: int, classes: int) -> nn.Module:
         return FeatNetwork(dim, self.temperature, self.auxiliary_weight, self.dropout)

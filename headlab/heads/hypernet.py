@@ -5,7 +5,7 @@ From "Revisiting Linear Decision Boundaries for Few-Shot Learning with Transform
 
 import copy
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -79,10 +79,10 @@ class Hypernet(LinearHead, LearnedHead):
         return network.loss(*episodes, self.outlier_weight)
 
     @cached_property
-    def runner(self) -> Hypernetwork:
-        network = copy.deepcopy(self.network).to(choose_device(self.setting.device))
+    def runner(self) -> Any:
+        network: Any = copy.deepcopy(self.network).to(choose_device(self.setting.device))
         if (self.body, self.layers, self.attention_heads) == ("transformer", 1, 1):
-            network.generator = FoldedGenerator(network.generator)
+            network.generator = FoldedGenerator(network.generator, self.dtype)
         return network
 
     def weights(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
@@ -105,13 +105,13 @@ class PaperHypernet(Hypernet):
 
     steps: int = default(10_000, "steps")
     optimizer: Optimizer = default("sgd", "optimizer")
-    learning_rate: float = default(0.01, "learning_rate")
+    learning_rate: float = default(0.1, "learning_rate")
     schedule: Schedule = default("halving", "schedule")
     weight_decay: float = default(5e-4, "weight_decay")
     augment: bool = default(True, "augment")
     validations: int = default(20, "validations")
     mlp_ratio: int = default(4, "mlp_ratio", Hypernet)
-    outlier_weight: float = default(0.1, "outlier_weight", Hypernet)
+    outlier_weight: float = default(0.5, "outlier_weight", Hypernet)
     scale: float = default(1.0, "scale", Hypernet)
     learn_scale: bool = default(False, "learn_scale", Hypernet)
 

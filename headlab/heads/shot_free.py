@@ -46,6 +46,8 @@ class ShotFree(LearnedHead):
     dropout: float = option(0.1, "Dropout on the features in training.", least=0, most=0.95)
     retrain: bool = option(False, "Meta-train, though the backbone was trained by shot-free.")
     steps: int = default(500, "steps")
+    augment: bool = default(False, "augment")
+    validations: int = default(5, "validations")
     train_ways: int | None = option(None, "Ways in training [5, whatever the test].", least=2)
     train_shots: int | None = option(None, "Images a class beside the queries [1 to 5].", least=1)
 

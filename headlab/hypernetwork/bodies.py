@@ -1,23 +1,35 @@
 """What stands for T in equation 1. Each body maps tokens [B, N, t] to tokens [B, N, t]."""
 
+import math
 from collections.abc import Callable
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 Body = Literal["transformer", "linear", "conv1d", "bilstm", "gnn"]
 EDGE_WIDTH = 96
 
 
-def transformer(width: int, heads: int, mlp_ratio: int) -> nn.Module:
+class Transformer(nn.TransformerEncoderLayer):
     """A pre-LayerNorm encoder layer that starts as the identity, with both branches at zero."""
-    layer = nn.TransformerEncoderLayer(
-        width, heads, mlp_ratio * width, dropout=0, batch_first=True, norm_first=True
-    )
-    for parameter in (*layer.self_attn.out_proj.parameters(), *layer.linear2.parameters()):
-        nn.init.zeros_(parameter)
-    return layer
+
+    def __init__(self, width: int, heads: int, mlp_ratio: int) -> None:
+        super().__init__(width, heads, mlp_ratio * width, dropout=0)
+        for parameter in (*self.self_attn.out_proj.parameters(), *self.linear2.parameters()):
+            nn.init.zeros_(parameter)
+
+    def forward(self, tokens: Tensor) -> Tensor:  # type: ignore[override]
+        """With so few tokens, torch's own attention spends longer arranging than multiplying."""
+        layer = self.self_attn
+        projected = functional.linear(self.norm1(tokens), layer.in_proj_weight, layer.in_proj_bias)
+        queries, keys, values = projected.unflatten(2, (3, layer.num_heads, -1)).permute(
+            2, 0, 3, 1, 4
+        )
+        attention = (queries @ keys.mT / math.sqrt(layer.head_dim)).softmax(3)
+        tokens = tokens + layer.out_proj((attention @ values).transpose(1, 2).flatten(2))
+        return tokens + self.linear2(self.linear1(self.norm2(tokens)).relu())
 
 
 class BiLstm(nn.Module):
@@ -61,7 +73,7 @@ def make_layer(
     body: Body, width: int, ways: int, heads: int, mlp_ratio: int, residual: bool
 ) -> nn.Module:
     if body == "transformer":
-        return transformer(width, heads, mlp_ratio)
+        return Transformer(width, heads, mlp_ratio)
     makers: dict[str, Callable[[], nn.Module]] = {
         "linear": lambda: nn.Linear(width, width, bias=False),
         "conv1d": lambda: nn.Conv1d(ways, ways, 1),

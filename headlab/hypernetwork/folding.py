@@ -1,10 +1,11 @@
 """Equation 1 for one layer and one attention head, with neighbouring linear maps multiplied out.
 
-Up to each LayerNorm's divisor, all that comes before the ReLU is linear in a class's own p and in
-the mixture of the others' that it attends to. So no token of width t is ever formed.
+Up to LayerNorm's divisor, queries, keys and values are affine in p. So attention runs on the d + 1
+numbers of p and not on the t of a token: W1, Q and K become one matrix, and W1, V and O another.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,51 +15,46 @@ from headlab.hypernetwork.network import Generator
 
 
 class FoldedGenerator(nn.Module):
-    """The same function as `generator`, for inference. It stays on the device where it was made."""
+    """The same function as `generator`, for inference on the device where it is made.
+
+    It computes P_hat - P, so that a low `dtype` rounds only what training has changed.
+    """
 
     @torch.no_grad()
-    def __init__(self, generator: Generator) -> None:
+    def __init__(self, generator: Generator, dtype: torch.dtype) -> None:
         super().__init__()
-        [layer] = generator.body
-        attention, self.eps = layer.self_attn, layer.norm1.eps
+        layer: Any = generator.body[0]
+        attention, self.eps, self.dtype = layer.self_attn, layer.norm1.eps, dtype
         enter, leave = generator.root * generator.w1, generator.w2 / generator.root
-        self.width = len(enter)
-
-        # Queries, keys and values are affine in u = p / deviation.
-        centred = enter - enter.mean(0)
+        centred = enter - enter.mean(0)  # tokens feed only LayerNorms, which remove their mean
         maps, offsets = _after_norm(layer.norm1, attention.in_proj_weight, attention.in_proj_bias)
         query, key, value = _linear(maps, centred.T).chunk(3)
         query_offset, _, value_offset = offsets.chunk(3)  # the softmax cancels the keys' offset
-        variance = _linear(centred.T, centred.T) / self.width
-        self.forms = torch.cat([variance, _linear(key.T, query.T) / math.sqrt(self.width)])
-        self.key_appeal = query_offset @ key / math.sqrt(self.width)
-
-        # The token after attention is `stream` times [p; mixed u; 1].
-        out = attention.out_proj
-        stream = torch.cat([enter, _linear(out.weight, value.T), out(value_offset)[:, None]], 1)
-        basis, coordinates = torch.linalg.qr(stream - stream.mean(0))
-        self.middle = torch.cat([_linear(leave, stream.T), coordinates])
-        widen, self.widen_offset = _after_norm(layer.norm2, *layer.linear1.parameters())
-        self.widen = _linear(widen, basis.T)
-        self.narrow = _linear(leave, layer.linear2.weight.T)
-        self.narrow_offset = leave @ layer.linear2.bias
+        key = key / math.sqrt(len(key))
+        tell, told = _linear(attention.out_proj.weight, value.T), attention.out_proj(value_offset)
+        drift = _linear(leave, enter.T) - torch.eye(len(leave), device=leave.device)
+        outputs = drift, _linear(leave, tell.T), _linear(leave, layer.linear2.weight.T)
+        steps = (
+            (centred,),
+            (_linear(key.T, query.T), query_offset @ key),
+            (tell, told),
+            _after_norm(layer.norm2, layer.linear1.weight, layer.linear1.bias),
+            (torch.cat(outputs, 1), leave @ (told + layer.linear2.bias)),
+        )
+        self.enter, self.ask, self.tell, self.widen, self.leave = (
+            [part.to(dtype) for part in step] for step in steps
+        )
 
     def forward(self, p: Tensor) -> Tensor:
-        spread, asking = _linear(p, self.forms).chunk(2, dim=2)
-        inverse_deviation = (torch.linalg.vecdot(spread, p).clamp_min(0) + self.eps).rsqrt()[
-            ..., None
-        ]
-        u = p * inverse_deviation
-        attention = ((asking * inverse_deviation + self.key_appeal) @ u.mT).softmax(2)
-        both = _linear(torch.cat([p, attention @ u, torch.ones_like(p[..., :1])], 2), self.middle)
-        skipped, token = both[..., : p.shape[2]], both[..., p.shape[2] :]
-        variance = token.norm(dim=2, keepdim=True).square() / self.width
-        hidden = functional.linear(
-            _fast_layout(token * (variance + self.eps).rsqrt()), self.widen, self.widen_offset
-        )
-        return (
-            skipped + functional.linear(hidden.relu_(), self.narrow, self.narrow_offset).to_dense()
-        )
+        rounded = p.to(self.dtype)
+        tokens = _linear(rounded, *self.enter)
+        width = tokens.shape[2]
+        u = p * (tokens.norm(dim=2, keepdim=True).float().square() / width + self.eps).rsqrt()
+        attention = (_linear(u.to(self.dtype), *self.ask).float() @ u.mT).softmax(2)
+        heard = (attention @ u).to(self.dtype)
+        tokens += _linear(heard, *self.tell)
+        hidden = _linear(functional.layer_norm(tokens, [width], eps=self.eps), *self.widen).relu_()
+        return p + _linear(torch.cat([rounded, heard, hidden], 2), *self.leave)
 
 
 def _after_norm(norm: nn.LayerNorm, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,14 +62,9 @@ def _after_norm(norm: nn.LayerNorm, weight: Tensor, bias: Tensor) -> tuple[Tenso
     return weight * norm.weight, weight @ norm.bias + bias
 
 
-def _fast_layout(rows: Tensor) -> Tensor:
-    """oneDNN's layout on a CPU: on AMD, it multiplies float32 over twice as fast as torch does."""
-    return (
-        rows.contiguous().to_mkldnn()
-        if rows.is_cpu and torch.backends.mkldnn.is_available()
-        else rows
-    )
-
-
-def _linear(rows: Tensor, weight: Tensor) -> Tensor:
-    return functional.linear(_fast_layout(rows), weight.contiguous()).to_dense()
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A CPU's float32 goes to oneDNN, which on AMD is over twice as fast as torch's choice."""
+    if weight.dtype == torch.float32 and weight.is_cpu and torch.backends.mkldnn.is_available():
+        rows = rows.contiguous().to_mkldnn()
+        return functional.linear(rows, weight.contiguous(), bias).to_dense()
+    return functional.linear(rows, weight, bias)

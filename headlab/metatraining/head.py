@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cache.devices import choose_device
+from cache.devices import choose_device, has_fast_bfloat16
 from cache.draws.sampler import Shape
 from cache.errors import HeadlabError
 from cache.options import option, options_of
@@ -62,7 +62,7 @@ class LearnedHead(Head):
     validations: int = option(10, "How often to validate, beside step 0.", least=1, most=10**5)
     val_episodes: int = option(1000, "Episodes of each validation.", least=1, most=10**6)
     patience: int | None = option(None, "Stop after this many validations with no gain.", least=1)
-    precision: Precision = option("auto", "auto trains in bfloat16 where the hardware has it.")
+    precision: Precision = option("auto", "auto is bfloat16 where the hardware has it.")
 
     if TYPE_CHECKING:  # these are set by preparing, and are no options
         network: nn.Module = nn.Module()
@@ -136,6 +136,12 @@ class LearnedHead(Head):
     def runner(self) -> Any:
         """What scores episodes: the network, on the setting's device."""
         return copy.deepcopy(self.network).to(choose_device(self.setting.device))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What the large products are done in."""
+        fast = self.precision == "auto" and has_fast_bfloat16(choose_device(self.setting.device))
+        return torch.bfloat16 if fast else torch.float32
 
     @property
     def extras(self) -> Tensors:

@@ -10,7 +10,7 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
-from cache.devices import choose_device, has_fast_bfloat16
+from cache.devices import choose_device
 from cache.errors import HeadlabError
 from cache.progress import progress
 from cache.tensors import Tensors, prefixed, read_tensors, snapshot, under, write_tensors
@@ -48,7 +48,7 @@ class Loop:
     def __init__(self, head: "LearnedHead", network: nn.Module, plan: Plan) -> None:
         self.head, self.network, self.plan = head, network, plan
         self.device = choose_device(head.setting.device)
-        self.bfloat16 = head.precision == "auto" and has_fast_bfloat16(self.device)
+        self.bfloat16 = head.dtype == torch.bfloat16
         self.log = Log()
         self.best: Tensors = {}
         self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
@@ -97,7 +97,7 @@ class Loop:
             self._validate()
         losses: list[Tensor] = []
         saved_at = time.monotonic()
-        shown = {"initial": log.step, "total": head.steps}
+        shown: dict[str, Any] = {"initial": log.step, "total": head.steps}
         with progress(what=f"Meta-training {head.label}", unit="steps", **shown) as bar:
             while not log.finished:
                 step = log.step + len(losses)

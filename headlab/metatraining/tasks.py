@@ -20,7 +20,7 @@ class Tasks(NamedTuple):
     classes: Tensor  # [B, ways]: each label's position in the features' class names
 
     def to(self, device: torch.device) -> "Tasks":
-        return self._make(tensor.to(device) for tensor in self)
+        return Tasks._make(tensor.to(device) for tensor in self)
 
 
 class TaskSource:

@@ -113,7 +113,7 @@ def _downhill(
     errors = _errors(moved / lengths, own, scale, identities)
     errors = errors / errors.amax((1, 2), keepdim=True)
     descent = (_across(errors.mT @ identities, moved / lengths) / lengths).mT @ support
-    return functional.normalize(descent, dim=(1, 2), eps=1e-4)
+    return descent / descent.norm(dim=(1, 2), keepdim=True).clamp_min(1e-4)
 
 
 def _across(rows: Tensor, directions: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from headlab.evaluation.preparing import prepare
 from headlab.metatraining.tasks import TaskSource
 from tests.headlab.heads.comparing import assert_agrees, batches, class_means, episodes_of, unit
 
-UNTRAINED = "steps=0:val_episodes=1"
+UNTRAINED = "steps=0:val_episodes=1:precision=float32"
 
 
 def shaken(spec, episodes):
@@ -70,6 +70,14 @@ def test_scores_follow_the_papers_equations(spec, shape):
     assert_agrees(head, reference(head), episodes_of(shape), tolerance=1e-4)
 
 
+def test_bfloat16_scores_stay_close_and_equivariant(monkeypatch):
+    episodes = episodes_of("1-shot", count=8)
+    head = shaken("hypernet", episodes)
+    monkeypatch.setattr(type(head), "dtype", torch.bfloat16)
+    assert_agrees(head, reference(head), episodes, tolerance=0.01 * head.scale)
+    headlab.check_head(head, episodes)
+
+
 @pytest.mark.parametrize("tasks", [1, 3])
 def test_the_loss_adds_each_tasks_mean_outlier_loss(tasks):
     episodes = episodes_of("1-shot")
@@ -89,7 +97,10 @@ def test_the_loss_adds_each_tasks_mean_outlier_loss(tasks):
 )
 def test_step_0_is_cosine_at_1_shot(spec):
     episodes = episodes_of("1-shot")
-    head, [batch] = prepare(headlab.as_head(f"{spec}:{UNTRAINED}"), episodes), batches(episodes)
+    head, [batch] = (
+        prepare(headlab.as_head(f"{spec}:steps=0:val_episodes=1"), episodes),
+        batches(episodes),
+    )
     cosines = headlab.as_head("cosine").scores(batch)
     np.testing.assert_allclose(head.scores(batch) / head.scale + 0.5, cosines, atol=1e-5)
 
