@@ -8,14 +8,14 @@ from pathlib import Path
 from backbone.data.imageset import Colour
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Download:
     folder: str
     url: str  # of the folder that holds the files
     files: dict[str, str | None]  # each file's MD5, where it is published
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Benchmark:
     name: str
     title: str
