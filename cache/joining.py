@@ -60,7 +60,7 @@ def _order(store: Store, split: str, wanted: Items) -> np.ndarray:
     if len(odd_rows := np.flatnonzero(classes != np.array(wanted.class_names)[wanted.labels])):
         raise HeadlabError(
             f"{store.name} and the first store give different classes to "
-            f"{listing((wanted.ids[row] for row in odd_rows), 4)}."
+            f"{listing((wanted.ids[row] for row in odd_rows.tolist()), 4)}."
         )
     if items.groups is not None and wanted.groups is None:
         raise HeadlabError(f"Give {store.name} first, so that its groups are kept.")

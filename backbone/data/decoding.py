@@ -23,8 +23,9 @@ Picture = str | os.PathLike[str] | np.ndarray
 DECODING_RULES = "upright by EXIF; transparency over white; 16-bit / 257; JPEG reduced to >= 1.4x"
 PIXEL_LIMIT = 175_000_000
 REDUCTION_MARGIN = 1.4
+LONGEST_ASPECT = 16  # a longer strip is trimmed first, as enlarging it whole could fill the memory
 # Pillow knows more formats, but some are text, and EPS runs a program.
-FORMATS = [
+FORMATS: list[str] = [
     name
     for name in ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM", "JPEG2000")
     if name in Image.OPEN
@@ -140,13 +141,17 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _resize(image: Image.Image, geometry: Geometry) -> np.ndarray:
-    """torchvision's Resize and CenterCrop, computing only the pixels that are kept."""
-    size, short = geometry.size, geometry.short_side
-    spans = []
-    for length in image.size:
-        resized = short if geometry.squash else short * length // min(image.size)
-        start = round((resized - size) / 2)
-        spans.append((start * length / resized, (start + size) * length / resized))
-    (left, right), (top, bottom) = spans
+    """torchvision's Resize and CenterCrop, to the last bit."""
+    size, short, least = geometry.size, geometry.short_side, min(image.size)
+    if not geometry.squash and max(image.size) > LONGEST_ASPECT * least:
+        image = _centre(image, *(min(length, LONGEST_ASPECT * least) for length in image.size))
+    width, height = (short if geometry.squash else short * side // least for side in image.size)
     method = Image.Resampling[geometry.interpolation.upper()]
-    return np.asarray(image.resize((size, size), method, (left, top, right, bottom)))
+    return np.asarray(_centre(image.resize((width, height), method), size, size))
+
+
+def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
+    if image.size == (width, height):
+        return image
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return image.crop((left, top, left + width, top + height))

@@ -69,7 +69,7 @@ class ImageSplit:
             yield piece
 
     def _checked(self, rows: np.ndarray, geometry: Geometry) -> Iterator[np.ndarray]:
-        failures = {}
+        failures: dict[str, str] = {}
         for _, batch, failed in decode_batches([self.pictures[row] for row in rows], geometry):
             failures |= {self.items.ids[rows[place]]: why for place, why in failed.items()}
             yield batch

@@ -32,7 +32,8 @@ class Survey:
 
 def survey(pictures: Sequence[Picture], thorough: bool = False) -> Survey:
     """Digest each picture, and find those cut short; if `thorough`, those damaged in any way."""
-    facts, failures = np.zeros((len(pictures), 2), np.uint64), {}
+    facts = np.zeros((len(pictures), 2), np.uint64)
+    failures: Failures = {}
     work = partial(examine, thorough=thorough)
     processes = len(pictures) >= PROCESSES_FROM * (1 if thorough else 10)
     for rows, batch, failed in _run(work, pictures, (2,), np.uint64, processes, "Checking"):
@@ -43,7 +44,8 @@ def survey(pictures: Sequence[Picture], thorough: bool = False) -> Survey:
 
 def decode_all(pictures: Sequence[Picture], geometry: Geometry) -> tuple[np.ndarray, Failures]:
     """uint8 [n, size, size, 3], and the failures, whose rows hold no image and must not be used."""
-    pixels, failures = np.empty((len(pictures), geometry.size, geometry.size, 3), np.uint8), {}
+    pixels = np.empty((len(pictures), geometry.size, geometry.size, 3), np.uint8)
+    failures: Failures = {}
     for rows, batch, failed in decode_batches(pictures, geometry):
         pixels[rows] = batch
         failures |= failed
@@ -101,7 +103,8 @@ def _batch(
     shape: tuple[int, ...],
     dtype: type,
 ) -> tuple[slice, np.ndarray, Failures]:
-    values, failures = np.zeros((len(pictures), *shape), dtype), {}
+    values: np.ndarray = np.zeros((len(pictures), *shape), dtype)
+    failures = {}
     for row, picture in enumerate(pictures):
         try:
             values[row] = work(picture)

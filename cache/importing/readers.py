@@ -152,6 +152,8 @@ def _read_table(path: Path) -> Columns:
             ) from None
         for name, at in table.columns.items():
             texts[name].append(cells[at])
+    if len(vectors) > 2 and np.allclose(vectors[-1], sum(vectors[:-1]), atol=0):
+        raise HeadlabError(f"Line {line} of {path} is the total of the rows above it. Remove it.")
     paths = {"id": texts.pop("path")} if "path" in texts else {}
     return paths | texts | {"features": np.array(vectors)}
 

@@ -45,7 +45,7 @@ def test_resizing_agrees_with_torchvision():
     from torchvision.transforms.functional import center_crop, resize
 
     expected = np.asarray(center_crop(resize(PHOTO, 27), 24)).astype(int)
-    assert np.abs(decode(np.asarray(PHOTO), GEOMETRY) - expected).max() <= 1
+    assert np.array_equal(decode(np.asarray(PHOTO), GEOMETRY), expected)
 
 
 def test_a_bad_file_does_not_cost_the_others(tmp_path, monkeypatch):
