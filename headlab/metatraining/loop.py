@@ -25,7 +25,8 @@ FORMAT_VERSION = 1
 CHECKPOINT_SECONDS = 20
 STEPS_UNWATCHED = 20  # looking at a loss makes the host wait for a GPU
 DIVERGED_AT = 100  # times the first loss
-VALIDATION_SEED, VALIDATION_TASKS = 2**40, 50
+VALIDATION_SEED = 2**40
+VALIDATION_ROWS = 4000  # in one batch
 HALVINGS = 5  # the hypernetwork paper halves the rate every 2,000 of 10,000 steps
 
 
@@ -153,12 +154,13 @@ class Loop:
         if (supply := self.plan.validation) is None:
             return None
         source = TaskSource(supply.features, supply.classes, supply.shape, VALIDATION_SEED, False)
-        rounds = -(-self.head.val_episodes // VALIDATION_TASKS)
+        rows = supply.shape.supports + supply.shape.query_rows
+        rounds = math.ceil(self.head.val_episodes / max(1, VALIDATION_ROWS // rows))
         hits = []
         self.network.eval()
         with torch.no_grad(), self._autocast():
             for number in range(rounds):
-                tasks = source.independent(number, -(-self.head.val_episodes // rounds))
+                tasks = source.independent(number, math.ceil(self.head.val_episodes / rounds))
                 tasks = tasks.to(self.device)
                 logits = self.head.logits(self.network, tasks)
                 if not logits.isfinite().all():

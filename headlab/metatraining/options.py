@@ -19,7 +19,9 @@ class MetaTrainOptions(Checked):
 @dataclass(frozen=True)
 class LifelongOptions(Checked):
     split: Literal["test", "val"] = option("test", "The split whose classes arrive.")
-    classes: int | None = option(None, "How many classes arrive in the end [all].", least=2)
+    classes: int | None = option(
+        None, "How many classes arrive in the end [all, up to 40].", least=2
+    )
     arriving: int = option(5, "Classes that arrive together.", least=1)
     shots: int = option(5, "Labelled images that come with each class.", least=1)
     queries: int = option(15, "Other images of each class, to score.", least=1)

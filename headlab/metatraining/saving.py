@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from cache.devices import choose_device
+from cache.draws.sampler import Shape
 from cache.errors import HeadlabError, listing, unknown
 from cache.files import owning, read_versioned, write_json
 from cache.fingerprints import fingerprint
@@ -140,7 +141,7 @@ def meta_train(store: str, head: Any, out: Path, options: MetaTrainOptions) -> s
     )
     if not learner.trains(base, base.dim, learner.setting.extras):
         raise HeadlabError(f"{learner.label} has nothing to learn from {store}: sweep it as it is.")
-    learner.plan(base, base.validation, learner.training_shape())
+    plan = learner.plan(base, base.validation, learner.training_shape())
     wanted = _describe(learner, base, opened)
     with owning(out, MARKER, FORMAT):
         saved = _claim(out, wanted, options.overwrite)
@@ -151,7 +152,7 @@ def meta_train(store: str, head: Any, out: Path, options: MetaTrainOptions) -> s
             if path.name != saved.file:
                 path.unlink()
         shutil.rmtree(out / WORK, ignore_errors=True)
-    return _summary(saved, out)
+    return _summary(saved, plan.training.shape, out)
 
 
 def _learner(head: Any) -> LearnedHead:
@@ -219,9 +220,10 @@ def _save(learner: LearnedHead, wanted: Description, out: Path) -> Description:
     return saved
 
 
-def _summary(saved: Description, out: Path) -> str:
+def _summary(saved: Description, shape: Shape, out: Path) -> str:
+    ways, shots = ("-to-".join(map(str, sorted(set(span)))) for span in (shape[:2], shape[2:4]))
     first = saved.training_curve[0]
-    lines = [f"{out} holds {saved.label}, for {saved.protocol} episodes."]
+    lines = [f"{out} holds {saved.label}, trained on {ways}-way {shots}-shot tasks."]
     if first["val_accuracy"] is not None:
         best = max(saved.training_curve, key=lambda point: point["val_accuracy"])
         lines.append(

@@ -7,7 +7,7 @@ classes are not scored, since the backbone or the metric has been trained on all
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from cache.files import owning, read_versioned, write_json
 from cache.fingerprints import fingerprint
 from cache.progress import progress
 from cache.tables import write_csv
+from headlab.contract.head import Setting
 from headlab.contract.spec import as_head
 from headlab.episodes.features import Features, load
 from headlab.episodes.sampling import Episodes, sample_episodes
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from headlab.workflows.growing import GrowingBackbone
 
 FORMAT, FORMAT_VERSION, MARKER = "headlab lifelong run", 1, "lifelong.json"
-RUNS_ON_A_STORE = 100
+RUNS_ON_A_STORE, USUAL_CLASSES = 100, 40
 NUMBERS_AT_ONCE = 2**24
 GROUPS = ("old", "new", "all")
 
@@ -50,8 +51,10 @@ def lifelong(source: str, out: Path, options: LifelongOptions) -> str:
         raise HeadlabError("A saved head's metric does not fit a backbone that goes on training.")
     features, growing = _open(source, options)
     runs = options.runs or (1 if growing else RUNS_ON_A_STORE)
-    shape = options.classes or "all", options.shots, options.queries
-    episodes = sample_episodes(features, *shape, runs, options.seed)  # type: ignore[arg-type]
+    classes = options.classes or max(2, min(len(features.class_names), USUAL_CLASSES))
+    episodes = sample_episodes(
+        features, classes, options.shots, options.queries, runs, options.seed
+    )
     check(head, episodes)
     settings = {k: v for k, v in asdict(options).items() if k not in ("device", "overwrite")}
     made_from = growing.fingerprint if growing else features.fingerprint
@@ -59,18 +62,21 @@ def lifelong(source: str, out: Path, options: LifelongOptions) -> str:
     record |= {"options": settings, "fingerprint": fingerprint(made_from, settings)}
     with owning(out, MARKER, FORMAT):
         _claim(out, record, options.overwrite)
-        ready = prepare(head, episodes, options.device, out / "trained")
-        assert isinstance(ready, ShotFree)
+        if growing:
+            head.setting = Setting(extras={k: v.numpy() for k, v in growing.start.extras.items()})
+            head.prepare(None, None)
+        else:
+            head = cast(ShotFree, prepare(head, episodes, options.device, out / "trained"))
         scores: dict[tuple[int, str], list[np.ndarray]] = {}
-        counts = _class_counts(episodes.shape.ways, options.arriving)
-        for first, draw in _blocks(episodes, growing):
+        counts = _class_counts(classes, options.arriving)
+        for first, draw in _blocks(episodes, growing is not None):
             if growing:
-                answers = _on_images(ready, growing, draw, counts, out / f"run-{first}", device)
+                answers = _on_images(head, growing, draw, counts, out / f"run-{first}", device)
             else:
                 support, query = (
-                    ready.embed(features.embeddings[rows]) for rows in (draw.support, draw.query)
+                    head.embed(features.embeddings[rows]) for rows in (draw.support, draw.query)
                 )
-                answers = _on_features(ready, support, query, draw, counts, device)
+                answers = _on_features(head, support, query, draw, counts, device)
             for learner, count, chosen in answers:
                 old = max((earlier for earlier in counts if earlier < count), default=0)
                 found = _accuracies(chosen, draw.query_labels, old, count)
@@ -110,7 +116,7 @@ def _class_counts(classes: int, arriving: int) -> list[int]:
     return [count for count in (*range(arriving, classes, arriving), classes) if count > 1]
 
 
-def _blocks(episodes: Episodes, one_by_one: object) -> Iterator[tuple[int, Draw]]:
+def _blocks(episodes: Episodes, one_by_one: bool) -> Iterator[tuple[int, Draw]]:
     """A run is an episode of all the classes, which arrive in the order of their labels."""
     shape = episodes.shape
     numbers = (shape.supports + shape.query_rows) * episodes.features.dim

@@ -2,6 +2,7 @@ import pickle
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -129,6 +130,12 @@ def test_work_is_reused_unless_something_that_decides_it_changes(
     assert [steps_for(":seed=1"), steps_for("", shots=2), steps_for("", other)] == [12, 12, 12]
     fixed = ":train_ways=3:train_shots=2"
     assert [steps_for(fixed), steps_for(fixed, ways=7, shots=4)] == [12, 0]
+
+
+def test_two_writers_of_one_folder_train_once(features, tmp_path, steps_taken):
+    with ThreadPoolExecutor(2) as pool:
+        heads = list(pool.map(lambda _: trained(f"hypernet:{QUICK}", features, tmp_path), "ab"))
+    assert len(steps_taken) == 12 and weights(heads[0]) == weights(heads[1])
 
 
 def test_damaged_work_is_trained_afresh(features, tmp_path, capsys):
