@@ -34,6 +34,8 @@ class SimilarityHead(KernelHead):
 class FittedHead(KernelHead):
     """A head that solves a problem on the support, or on its augmented views."""
 
+    solo_blocks = 8  # alone, it keeps one episode's Gram matrix at a time
+
     def fitted_on(self, batch: Batch) -> Batch:
         views = self.views_used(batch.support_table.views)
         return batch.with_augmented_support(views) if views else batch

@@ -38,6 +38,7 @@ class Batch:
         )
         self.supports, self.queries = support_rows.shape[1], query_rows.shape[1]
         self.dim = support_table.dim
+        self.has_company = False  # whether other heads will ask for the same shared work
         self.borrowed: list[float] = []  # the seconds that sharing has saved
         self._shared: dict[object, tuple[Any, float]] = {}
 
@@ -111,7 +112,7 @@ class Batch:
             labels = self.labels.repeat(views, axis=1)
             table = self.support_table.stacked(views)
             expanded = Batch(table, rows, labels, self.query_table, self.query_rows, self.ways)
-            expanded.borrowed = self.borrowed
+            expanded.borrowed, expanded.has_company = self.borrowed, self.has_company
             return expanded
 
         return self.shared(("augmented", views), expand)
@@ -119,6 +120,9 @@ class Batch:
     @cached_property
     def bounds(self) -> np.ndarray:
         """Class c has the support from `bounds[:, c]` up to `bounds[:, c + 1]`: [B, ways + 1]."""
+        if (self.labels == self.labels[0]).all():
+            first = np.searchsorted(self.labels[0], np.arange(self.ways + 1)).astype(np.int32)
+            return first[None].repeat(len(self), axis=0)
         keys = self.labels + (self.ways + 1) * np.arange(len(self))[:, None] + 1
         sizes = np.bincount(keys.ravel(), minlength=len(self) * (self.ways + 1))
         return sizes.reshape(len(self), -1).cumsum(1, dtype=np.int32)
@@ -143,11 +147,11 @@ class Batch:
         return self.shared("means", lambda: products.class_means(*support, self.bounds))
 
     @property
-    def mean_similarities(self) -> np.ndarray:
-        """Class means times queries, [B, ways, Q padded]."""
-        if self.supports == self.ways:
-            return self.similarities
-        return self.shared("mean similarities", lambda: self.project(self.means[0]))
+    def mean_similarities(self) -> tuple[np.ndarray, np.ndarray]:
+        """Class means times queries, [B, ways, Q padded], and the means' squared lengths."""
+        support = self.support_table.padded, self.support_rows, self.bounds
+        query = self.query_table.padded, self.query_rows
+        return self.shared("mean similarities", lambda: products.mean_dots(*support, *query))
 
     def project(self, weights: np.ndarray) -> np.ndarray:
         """`weights` [B, m, d] times the queries: [B, m, Q padded]."""

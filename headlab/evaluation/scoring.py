@@ -69,6 +69,10 @@ def score(
         workers = (threads or thread_count()) if head.threadsafe else 1
         teams[1 << wanted.bit_length() - 1, workers].append(entrant)
     for (block, workers), team in teams.items():
+        if len(team) == 1:
+            block = min(block * team[0].head.solo_blocks, MAX_BLOCK)
+        if workers > 1:  # a short run of slow episodes should still keep all cores busy
+            block = min(block, -(-(stop - start) // workers))
         _run(team, episodes, range(start, stop, block), workers)
     return [entrant.outcome() for entrant in entrants]
 
@@ -95,6 +99,7 @@ def _run(team: list[_Entrant], episodes: Episodes, starts: range, threads: int) 
         for places, batch, labels in (
             batches_of(episodes.draw(first, last), *tables) if running else ()
         ):
+            batch.has_company = len(running) > 1
             for entrant in running:
                 _enter(entrant, batch, labels, first + places, starts.start)
         return last - first

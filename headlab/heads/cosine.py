@@ -14,11 +14,12 @@ class Cosine(MeansHead, LinearHead):
 
     def weights(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         means, squares = batch.means
-        return means[..., : batch.dim] * _inverse_lengths(batch), np.zeros_like(squares)
+        return means[..., : batch.dim] * _inverse_roots(squares), np.zeros_like(squares)
 
     def scores(self, batch: Batch) -> np.ndarray:
-        return batch.as_scores(batch.mean_similarities * _inverse_lengths(batch))
+        similarities, squares = batch.mean_similarities
+        return batch.as_scores(similarities * _inverse_roots(squares))
 
 
-def _inverse_lengths(batch: Batch) -> np.ndarray:
-    return 1 / np.sqrt(np.maximum(batch.means[1], 1e-24))[..., None]
+def _inverse_roots(squares: np.ndarray) -> np.ndarray:
+    return 1 / np.sqrt(np.maximum(squares, 1e-24))[..., None]

@@ -8,7 +8,7 @@ from headlab.contract.compiled import Augmented, FittedHead
 from headlab.contract.head import LinearHead
 from headlab.episodes.batch import Batch
 from headlab.kernels.buffers import as_rows
-from headlab.kernels.logistic import fit_logistic
+from headlab.kernels.logistic import DUAL, OWN_GRAM, PRIMAL, Fit, fit_logistic
 from headlab.kernels.products import blend
 
 
@@ -21,20 +21,25 @@ class LogisticRegression(FittedHead, LinearHead):
 
     def weights(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         batch = self.fitted_on(batch)
+        support = batch.support_table.padded, batch.support_rows
         if batch.supports > batch.dim:
-            weights, biases = self._primal(batch)
+            weights, biases, converged = self._primal(batch)
+        elif batch.has_company:
+            shares, biases, converged = self._fit(batch, *as_rows(batch.gram), DUAL)
+            weights = blend(shares, *support)
         else:
-            shares, biases, converged = self._dual(batch)
-            weights = blend(shares, batch.support_table.padded, batch.support_rows)
-            if not converged.all():
-                weights[~converged], biases[~converged] = self._primal(batch.select(~converged))
+            weights, biases, converged = self._fit(batch, *support, OWN_GRAM)
+        if (
+            not converged.all()
+        ):  # near-duplicates at a high C ask more digits than a Gram matrix has
+            weights[~converged], biases[~converged], _ = self._primal(batch.select(~converged))
         return weights[..., : batch.dim], biases
 
     def scores(self, batch: Batch) -> np.ndarray:
         fitted = self.fitted_on(batch)
         if fitted.supports > fitted.dim or not self.scores_by_similarity(fitted, fitted.ways):
             return super().scores(batch)
-        shares, biases, converged = self._dual(fitted)
+        shares, biases, converged = self._fit(fitted, *as_rows(fitted.gram), DUAL)
         logits = blend(shares, *as_rows(fitted.similarities))
         logits += biases[..., None]
         scores = batch.as_scores(logits)
@@ -42,26 +47,20 @@ class LogisticRegression(FittedHead, LinearHead):
             scores[~converged] = super().scores(batch.select(~converged))
         return scores
 
-    def _dual(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Cheap, but near-duplicate rows at a high C can ask for more digits than it has."""
-        return fit_logistic(
-            *as_rows(batch.gram), batch.labels, batch.ways, self._c(batch), dual=True
-        )
-
-    def _primal(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    def _primal(self, batch: Batch) -> Fit:
         # Taking out what the rows share leaves all of float32's digits for how they differ.
         support = batch.support_table.padded[batch.support_rows]
         centre = support.mean(1, keepdims=True)
         support -= centre
-        problem = *as_rows(support), batch.labels, batch.ways, self._c(batch)
-        weights, biases, converged = fit_logistic(*problem, dual=False)
-        if not converged.all():
+        fit = self._fit(batch, *as_rows(support), PRIMAL)
+        if not fit.converged.all():
             raise HeadlabError(f"Logistic regression did not converge at C={self.C:g}. Lower C.")
-        return weights, biases - np.vecdot(weights, centre)
+        return fit._replace(biases=fit.biases - np.vecdot(fit.weights, centre))
 
-    def _c(self, batch: Batch) -> float:
+    def _fit(self, batch: Batch, table: np.ndarray, rows: np.ndarray, form: int) -> Fit:
         # Two classes get binary regression, whose one weight vector is the two here subtracted.
-        return self.C / 2 if batch.ways == 2 else self.C
+        c = self.C / 2 if batch.ways == 2 else self.C
+        return fit_logistic(table, rows, batch.labels, batch.ways, c, form)
 
 
 class AugmentedLogisticRegression(Augmented, LogisticRegression):

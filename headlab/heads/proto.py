@@ -18,6 +18,7 @@ class Proto(MeansHead, LinearHead):
 
     def scores(self, batch: Batch) -> np.ndarray:
         """Minus the squared distance, for a query of unit length."""
-        closeness = 2 * batch.mean_similarities
-        closeness -= 1 + batch.means[1][..., None]
+        similarities, squares = batch.mean_similarities
+        closeness = 2 * similarities
+        closeness -= 1 + squares[..., None]
         return batch.as_scores(closeness)

@@ -8,7 +8,7 @@ from headlab.contract.compiled import Augmented, FittedHead
 from headlab.episodes.batch import Batch
 from headlab.episodes.sampling import Episodes
 from headlab.kernels.buffers import as_rows
-from headlab.kernels.svm import blend_pairs, fit_pairs, vote
+from headlab.kernels.svm import blend_pairs, fit_normals, fit_pairs, vote
 
 MAX_NUMBERS = 10**9  # in an episode's Gram matrix, or in its pairs' decisions
 
@@ -25,14 +25,18 @@ class SupportVectorMachine(FittedHead):
         Pairs run (0, 1), (0, 2), ..., (1, 2), ...
         """
         batch = self.fitted_on(batch)
-        pulls, intercepts = self._fit(batch)
-        normals = blend_pairs(pulls, batch.bounds, batch.support_table.padded, batch.support_rows)
+        support = batch.support_table.padded, batch.support_rows
+        if batch.has_company:
+            pulls, intercepts = self._converged(*fit_pairs(batch.gram, batch.bounds, self.C))
+            normals = blend_pairs(pulls, batch.bounds, *support)
+        else:
+            normals, intercepts = self._converged(*fit_normals(*support, batch.bounds, self.C))
         return normals[..., : batch.dim], intercepts
 
     def scores(self, batch: Batch) -> np.ndarray:
         fitted = self.fitted_on(batch)
         if self.scores_by_similarity(fitted, batch.ways * (batch.ways - 1) // 2):
-            pulls, intercepts = self._fit(fitted)
+            pulls, intercepts = self._converged(*fit_pairs(fitted.gram, fitted.bounds, self.C))
             decisions = blend_pairs(pulls, fitted.bounds, *as_rows(fitted.similarities))
         else:
             normals, intercepts = self.pair_weights(batch)
@@ -49,11 +53,12 @@ class SupportVectorMachine(FittedHead):
                 "episode. Use lr, or smaller episodes."
             )
 
-    def _fit(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        pulls, intercepts, converged = fit_pairs(batch.gram, batch.bounds, self.C)
+    def _converged(
+        self, weights: np.ndarray, intercepts: np.ndarray, converged: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         if not converged:
             raise HeadlabError(f"The SVM did not converge at C={self.C:g}. Lower C.")
-        return pulls, intercepts
+        return weights, intercepts
 
 
 class AugmentedSupportVectorMachine(Augmented, SupportVectorMachine):

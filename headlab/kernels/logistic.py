@@ -16,12 +16,21 @@ from numpy import ndarray
 from cache.compiling import kernel, subroutine
 from headlab.kernels.buffers import buffer
 from headlab.kernels.elementary import exp
-from headlab.kernels.products import blend_into, dots_into
+from headlab.kernels.products import blend_into, dots_into, gram_into
 from headlab.kernels.simd import LANES, if_less, load, maximum, splat, store, total
 
 TOLERANCE = 1e-4  # the objective is strongly convex, so this bounds |W - optimum| / |W|
 ROUNDING = 2e-7  # what float32 sums cannot resolve, relative to their terms
 MAX_STEPS = 20_000
+# The table holds features; or Gram matrices, for which the weights are coefficients; or features,
+# whose Gram matrix is made, used and forgotten while one episode's rows are still in the cache.
+PRIMAL, DUAL, OWN_GRAM = range(3)
+
+
+class Fit(NamedTuple):
+    weights: ndarray  # [B, ways, width of the table]
+    biases: ndarray  # [B, ways]
+    converged: ndarray  # [B]
 
 
 class _Work(NamedTuple):
@@ -32,13 +41,15 @@ class _Work(NamedTuple):
     errors: ndarray  # chances - truth
     gradient_effect: ndarray  # what a unit step along the gradient does to the logits
     direction_effect: ndarray
-    gradient: ndarray  # this and the next two are shaped like the weights
+    gradient: ndarray  # this and the next three are shaped like the weights
     last_gradient: ndarray
     direction: ndarray
+    shares: ndarray
     bias_gradient: ndarray
     bias_newton: ndarray  # the intercepts' gradient over their curvature
     bias_direction: ndarray
     counting: ndarray  # 0, 1, 2, ...
+    gram: ndarray
 
 
 @subroutine
@@ -173,7 +184,7 @@ def _effect(
     if dual:
         blend_into(out, weights, table, rows)
     else:
-        dots_into(out, weights, work.counting, table, rows)
+        dots_into(out, weights, work.counting[: len(weights)], table, rows)
 
 
 @subroutine
@@ -239,56 +250,71 @@ def _descend(
     return False
 
 
-@kernel
-def _fit(
+@subroutine
+def _solve(
     weights: ndarray,
-    biases: ndarray,
-    converged: ndarray,
+    bias: ndarray,
     table: ndarray,
     rows: ndarray,
     labels: ndarray,
     dual: bool,
     c: float,
     work: Any,
+) -> bool:
+    for matrix in (work.truth, work.logits, work.gradient_effect, work.direction_effect):
+        _clear(matrix)
+    for matrix in (weights, work.gradient, work.last_gradient, work.direction):
+        _clear(matrix)
+    for way in range(len(bias)):
+        bias[way] = work.bias_newton[way] = work.bias_direction[way] = 0
+    for sample in range(len(rows)):
+        work.truth[labels[sample], sample] = 1
+    _advance(work, np.float64(0))
+    converged = _descend(weights, bias, table, rows, dual, c, work)
+    _effect(work.gradient_effect, weights, table, rows, dual, work)
+    for way in range(len(bias)):  # undo the centring
+        bias[way] -= _row_sum(work.gradient_effect, way) / len(rows)
+    return converged
+
+
+@kernel
+def _fit(
+    out: Fit, table: ndarray, rows: ndarray, labels: ndarray, c: float, form: int, work: Any
 ) -> None:
-    samples = rows.shape[1]
     for episode in range(len(rows)):
-        fitted, bias, members = weights[episode], biases[episode], rows[episode]
-        for matrix in (work.truth, work.logits, work.gradient_effect, work.direction_effect):
-            _clear(matrix)
-        for matrix in (fitted, work.gradient, work.last_gradient, work.direction):
-            _clear(matrix)
-        for way in range(len(bias)):
-            bias[way] = work.bias_newton[way] = work.bias_direction[way] = 0
-        for sample in range(samples):
-            work.truth[labels[episode, sample], sample] = 1
-        _advance(work, np.float64(0))
-        converged[episode] = _descend(fitted, bias, table, members, dual, c, work)
-        _effect(work.gradient_effect, fitted, table, members, dual, work)
-        for way in range(len(bias)):  # undo the centring
-            bias[way] -= _row_sum(work.gradient_effect, way) / samples
+        weights, source, members = out.weights[episode], table, rows[episode]
+        if form == OWN_GRAM:
+            gram_into(work.gram, table, rows, episode)
+            weights, source, members = work.shares, work.gram, work.counting[: len(members)]
+        bias, dual = out.biases[episode], form != PRIMAL
+        out.converged[episode] = _solve(
+            weights, bias, source, members, labels[episode], dual, c, work
+        )
+        if form == OWN_GRAM:
+            blend_into(out.weights[episode], weights, table, rows[episode])
 
 
 def fit_logistic(
-    table: ndarray, rows: ndarray, labels: ndarray, ways: int, c: float, dual: bool
-) -> tuple[ndarray, ndarray, ndarray]:
-    """Weights [B, ways, width of table], intercepts [B, ways], and which episodes converged.
-
-    In the dual form, `table` and `rows` are those of the episodes' Gram matrices.
-    """
+    table: ndarray, rows: ndarray, labels: ndarray, ways: int, c: float, form: int
+) -> Fit:
+    """Fit each episode's `rows` [B, s] of `table`, whose meaning `form` gives."""
     episodes, samples = rows.shape
-    weights = buffer(episodes, ways, table.shape[1])
-    biases, converged = np.empty((episodes, ways), np.float32), np.empty(episodes, np.bool_)
+    out = Fit(
+        buffer(episodes, ways, table.shape[1]),
+        np.empty((episodes, ways), np.float32),
+        np.empty(episodes, np.bool_),
+    )
     present = buffer(1, samples)
     present[:, :samples] = 1
     work = _Work._make(
         [
             present,
             *buffer(6, ways, samples),
-            *buffer(3, ways, table.shape[1]),
+            *buffer(4, ways, table.shape[1] if form == PRIMAL else samples),
             *np.empty((3, ways), np.float32),
-            np.arange(ways, dtype=np.int32),
+            np.arange(samples, dtype=np.int32),
+            buffer(samples * (form == OWN_GRAM), samples),
         ]
     )
-    _fit(weights, biases, converged, table, rows, labels, dual, float(c), work)
-    return weights, biases, converged
+    _fit(out, table, rows, labels, float(c), form, work)
+    return out

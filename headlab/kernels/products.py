@@ -3,32 +3,63 @@
 A `table` is a padded float32 [n, width], and `rows` are int32 row numbers in it.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy import ndarray
 
 from cache.compiling import kernel, subroutine
 from headlab.kernels.buffers import buffer
-from headlab.kernels.simd import LANES, WIDE, load, maximum, splat, store, total
+from headlab.kernels.lines import dot
+from headlab.kernels.simd import LANES, WIDE, load, maximum, splat, store
 from headlab.kernels.tiles import HEIGHT, WIDTH, blend_tile, dot_tile
 
 PANEL = 130  # right rows that stay in the second-level cache while all left rows pass
+LEAD = 5  # how many rows ahead to fetch
 BROAD = 4 if WIDE else 2
-_first_dots, _later_dots = dot_tile(fetch_ahead=True), dot_tile(fetch_ahead=False)
+_dot_tile, _gram_tile = dot_tile(mirrored=False), dot_tile(mirrored=True)
 _broad, _double, _narrow = (blend_tile(HEIGHT, registers) for registers in (BROAD, 2, 1))
 _broad_line, _narrow_line = blend_tile(1, 4), blend_tile(1, 1)
+
+
+@subroutine
+def _at(rows: ndarray, place: int) -> int:
+    return np.uint32(rows[np.uint64(min(place, len(rows) - 1))])  # type: ignore[return-value]
+
+
+@subroutine
+def _dots_ahead(
+    out: ndarray,
+    left: ndarray,
+    left_rows: ndarray,
+    right: ndarray,
+    right_rows: ndarray,
+    upcoming: tuple[ndarray, ndarray, ndarray],
+) -> None:
+    """`upcoming` is the next episode's support table and rows, and its right rows."""
+    table, supports, next_right_rows = upcoming
+    turn = 0
+    for panel in range(0, len(right_rows), PANEL):
+        for i in range(0, len(left_rows), HEIGHT):
+            for j in range(panel, min(panel + PANEL, len(right_rows)), WIDTH):
+                later = table[_at(supports, turn)], table[_at(supports, turn + 1)]
+                turn += 2
+                if i:
+                    _dot_tile(out, left, left_rows, i, right, right_rows, j, later)
+                    continue
+                rows, k = right_rows, j + LEAD
+                if k >= len(right_rows):
+                    rows, k = next_right_rows, k - len(right_rows)
+                soon = right[_at(rows, k)], right[_at(rows, k + 1)], right[_at(rows, k + 2)]
+                ahead = later + soon + (right[_at(rows, k + 3)], right[_at(rows, k + 4)])
+                _dot_tile(out, left, left_rows, i, right, right_rows, j, ahead)
 
 
 @subroutine
 def dots_into(
     out: ndarray, left: ndarray, left_rows: ndarray, right: ndarray, right_rows: ndarray
 ) -> None:
-    for panel in range(0, len(right_rows), PANEL):
-        for i in range(0, len(left_rows), HEIGHT):
-            for j in range(panel, min(panel + PANEL, len(right_rows)), WIDTH):
-                if i == 0:
-                    _first_dots(out, left, left_rows, i, right, right_rows, j)
-                else:
-                    _later_dots(out, left, left_rows, i, right, right_rows, j)
+    _dots_ahead(out, left, left_rows, right, right_rows, (left, left_rows, right_rows))
 
 
 @subroutine
@@ -59,7 +90,9 @@ def blend_line(out: ndarray, weights: ndarray, table: ndarray, rows: ndarray) ->
 @kernel
 def _dots(out: ndarray, left: ndarray, left_rows: ndarray, right: ndarray, rows: ndarray) -> None:
     for episode in range(len(out)):
-        dots_into(out[episode], left, left_rows[episode], right, rows[episode])
+        then = min(episode + 1, len(out) - 1)
+        upcoming = left, left_rows[then], rows[then]
+        _dots_ahead(out[episode], left, left_rows[episode], right, rows[episode], upcoming)
 
 
 def dots(left: ndarray, left_rows: ndarray, right: ndarray, right_rows: ndarray) -> ndarray:
@@ -69,21 +102,27 @@ def dots(left: ndarray, left_rows: ndarray, right: ndarray, right_rows: ndarray)
     return out
 
 
+@subroutine
+def gram_into(out: ndarray, table: ndarray, all_rows: ndarray, episode: int) -> None:
+    """One episode's Gram matrix. The next episode's rows are fetched meanwhile."""
+    rows, following, turn = all_rows[episode], all_rows[min(episode + 1, len(all_rows) - 1)], 0
+    tiles = len(rows) * (len(rows) + WIDTH) // (2 * HEIGHT * WIDTH) + 1
+    for panel in range(0, len(rows), PANEL):
+        for i in range(0, min(panel + PANEL, len(rows)), HEIGHT):
+            for j in range(max(panel, i), min(panel + PANEL, len(rows)), WIDTH):
+                first = turn * len(rows) // tiles  # spread over the tiles, as memory is slow
+                ahead = (
+                    table[_at(following, first)],
+                    table[_at(following, first + (tiles < len(rows)))],
+                )
+                turn += 1
+                _gram_tile(out, table, rows, i, table, rows, j, ahead)
+
+
 @kernel
-def _gram(out: ndarray, table: ndarray, all_rows: ndarray) -> None:
+def _gram(out: ndarray, table: ndarray, rows: ndarray) -> None:
     for episode in range(len(out)):
-        products, rows = out[episode], all_rows[episode]
-        for panel in range(0, len(rows), PANEL):
-            for i in range(0, min(panel + PANEL, len(rows)), HEIGHT):
-                for j in range(max(panel, i), min(panel + PANEL, len(rows)), WIDTH):
-                    if i == 0:
-                        _first_dots(products, table, rows, i, table, rows, j)
-                    else:
-                        _later_dots(products, table, rows, i, table, rows, j)
-        for strip in range(0, len(rows), LANES):
-            for i in range(strip + 1, len(rows)):
-                for j in range(strip, min(strip + LANES, i)):
-                    products[np.uintp(i), np.uintp(j)] = products[np.uintp(j), np.uintp(i)]
+        gram_into(out[episode], table, rows, episode)
 
 
 def gram(table: ndarray, rows: ndarray) -> ndarray:
@@ -106,21 +145,24 @@ def blend(weights: ndarray, table: ndarray, rows: ndarray) -> ndarray:
     return out
 
 
+@subroutine
+def _means_into(
+    means: ndarray, squares: ndarray, table: ndarray, rows: ndarray, bounds: ndarray, share: ndarray
+) -> None:
+    for way in range(len(means)):
+        members = rows[bounds[way] : bounds[way + 1]]
+        for place in range(len(members)):
+            share[0, place] = 1 / len(members)
+        blend_line(means[way : way + 1], share, table, members)
+        squares[way] = dot(means, way, means, way)
+
+
 @kernel
 def _class_means(
     out: ndarray, squares: ndarray, table: ndarray, rows: ndarray, bounds: ndarray, share: ndarray
 ) -> None:
     for episode in range(len(out)):
-        for way in range(out.shape[1]):
-            members = rows[episode][bounds[episode, way] : bounds[episode, way + 1]]
-            for place in range(len(members)):
-                share[0, place] = 1 / len(members)
-            mean = out[episode][way : way + 1]
-            blend_line(mean, share, table, members)
-            square = splat(0.0)
-            for column in range(0, out.shape[2], LANES):
-                square += load(mean, 0, column) * load(mean, 0, column)
-            squares[episode, way] = total(square)
+        _means_into(out[episode], squares[episode], table, rows[episode], bounds[episode], share)
 
 
 def class_means(table: ndarray, rows: ndarray, bounds: ndarray) -> tuple[ndarray, ndarray]:
@@ -129,6 +171,30 @@ def class_means(table: ndarray, rows: ndarray, bounds: ndarray) -> tuple[ndarray
     squares = np.empty(means.shape[:2], np.float32)
     _class_means(means, squares, table, rows, bounds, buffer(1, rows.shape[1]))
     return means, squares
+
+
+@kernel
+def _mean_dots(out: ndarray, squares: ndarray, support: Any, query: Any, work: Any) -> None:
+    (table, rows, bounds), (right, right_rows), (means, classes, share) = support, query, work
+    for episode in range(len(out)):
+        then = min(episode + 1, len(out) - 1)
+        _means_into(means, squares[episode], table, rows[episode], bounds[episode], share)
+        upcoming = table, rows[then], right_rows[then]
+        _dots_ahead(out[episode], means, classes, right, right_rows[episode], upcoming)
+
+
+def mean_dots(
+    table: ndarray, rows: ndarray, bounds: ndarray, right: ndarray, right_rows: ndarray
+) -> tuple[ndarray, ndarray]:
+    """`dots` of the `class_means`, and their squares, with no mean leaving the nearest cache."""
+    ways = bounds.shape[1] - 1
+    out, squares = (
+        buffer(len(rows), ways, right_rows.shape[1]),
+        np.empty((len(rows), ways), np.float32),
+    )
+    work = buffer(ways, table.shape[1]), np.arange(ways, dtype=np.int32), buffer(1, rows.shape[1])
+    _mean_dots(out, squares, (table, rows, bounds), (right, right_rows), work)
+    return out, squares
 
 
 @kernel

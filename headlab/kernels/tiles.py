@@ -59,12 +59,12 @@ class _Emitter:
     def register(self, row: Any, column: Any) -> Any:
         return register_at(self.builder, self.builder.gep(row, [column]))
 
-    def prefetch(self, address: Any) -> None:
+    def prefetch(self, row: Any, column: Any, level: int) -> None:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
         function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
-        reading, into_second_level, data = I32(0), I32(2), I32(1)
-        byte = self.builder.bitcast(address, cgutils.voidptr_t)
-        self.builder.call(function, [byte, reading, into_second_level, data])
+        reading, nearness, data = I32(0), I32(4 - level), I32(1)
+        byte = self.builder.bitcast(self.register(row, column), cgutils.voidptr_t)
+        self.builder.call(function, [byte, reading, nearness, data])
 
     def accumulate(
         self, count: int, stop: Any, step: int, factors: Callable[[Any], list[tuple[Any, Any]]]
@@ -103,39 +103,53 @@ def _all_contiguous(*arrays: Any) -> bool:
     return all(array.layout == "C" for array in arrays)
 
 
-def dot_tile(fetch_ahead: bool) -> Any:
+def dot_tile(mirrored: bool) -> Any:
     """Make `out[i + a, j + b] = left[left_rows[i + a]] . right[right_rows[j + b]]`.
 
-    With `fetch_ahead`, the next tile's right rows are requested from memory meanwhile.
+    Meanwhile it fetches `ahead`, a tuple of rows: two for the next episode, and any more for the
+    next tiles.
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         emit = _Emitter(context, builder, signature, values)
-        out, left, left_rows, i, right, right_rows, j = emit.arguments
+        out, left, left_rows, i, right, right_rows, j, ahead = emit.arguments
         downs = emit.clamped(i, range(HEIGHT), left_rows)
-        acrosses = emit.clamped(j, range(WIDTH * (1 + fetch_ahead)), right_rows)
-        lefts = [emit.listed_row(left, left_rows, place) for place in downs]
-        rights = [emit.listed_row(right, right_rows, place) for place in acrosses]
+        acrosses = emit.clamped(j, range(WIDTH), right_rows)
+        rows = [emit.listed_row(left, left_rows, place) for place in downs]
+        rows += [emit.listed_row(right, right_rows, place) for place in acrosses]
+        as_array = context.make_array(signature.args[-1][0])
+        wanted = [
+            as_array(context, builder, row).data for row in cgutils.unpack_tuple(builder, ahead)
+        ]
 
         def factors(column: Any) -> list[tuple[Any, Any]]:
-            for row in rights[WIDTH:]:
-                emit.prefetch(emit.register(row, column))
-            loaded = [
-                builder.load(emit.register(row, column), align=4) for row in lefts + rights[:WIDTH]
-            ]
+            for place, row in enumerate(wanted):
+                emit.prefetch(row, column, level=2 if place < 2 else 1)
+            loaded = [builder.load(emit.register(row, column), align=4) for row in rows]
             return [(a, b) for a in loaded[:HEIGHT] for b in loaded[HEIGHT:]]
 
         sums = emit.totals(emit.accumulate(HEIGHT * WIDTH, emit.length(left, 1), LANES, factors))
         for place, value in enumerate(sums):
-            row = emit.row(out, downs[place // WIDTH])
-            builder.store(value, builder.gep(row, [acrosses[place % WIDTH]]))
+            down, across = downs[place // WIDTH], acrosses[place % WIDTH]
+            for row, column in [(down, across), (across, down)][: 1 + mirrored]:
+                builder.store(value, builder.gep(emit.row(out, row), [column]))
 
     @intrinsic
     def tile(
-        _: Any, out: Any, left: Any, left_rows: Any, i: Any, right: Any, right_rows: Any, j: Any
+        _: Any,
+        out: Any,
+        left: Any,
+        left_rows: Any,
+        i: Any,
+        right: Any,
+        rows: Any,
+        j: Any,
+        ahead: Any,
     ) -> Any:
-        assert _all_contiguous(out, left, left_rows, right, right_rows)
-        return types.void(out, left, left_rows, types.intp, right, right_rows, types.intp), generate
+        assert _all_contiguous(out, left, left_rows, right, rows)
+        return types.void(
+            out, left, left_rows, types.intp, right, rows, types.intp, ahead
+        ), generate
 
     return tile
 
@@ -151,6 +165,8 @@ def blend_tile(height: int, registers: int) -> Any:
 
         def factors(place: Any) -> list[tuple[Any, Any]]:
             row = emit.listed_row(table, rows, place)
+            for column in columns if registers > 2 else ():  # the next tile's part of this row
+                emit.prefetch(row, builder.add(column, INDEX(LANES * registers)), level=2)
             loaded = [builder.load(emit.register(row, column), align=4) for column in columns]
             numbers = [
                 builder.load(builder.gep(emit.row(weights, down), [place])) for down in downs

@@ -99,9 +99,9 @@ class PreparesAtRandom(headlab.Head):
 
 class SpoilsSharedWork(headlab.Head):
     def scores(self, batch):
-        similarities = batch.mean_similarities
+        similarities = batch.similarities
         similarities *= 2
-        return batch.as_scores(similarities)
+        return batch.as_scores(similarities[:, : batch.ways])
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,8 @@ def test_a_solver_that_has_not_converged_is_an_error(features, monkeypatch, modu
 
     def give_up(*arguments, **settings):
         *answer, converged = solve(*arguments, **settings)
-        return *answer, converged & False
+        outcome = (*answer, converged & False)
+        return lr.Fit(*outcome) if module is lr else outcome
 
     monkeypatch.setattr(module, solver, give_up)
     with pytest.raises(headlab.HeadlabError, match=f"{head} failed on episode 0.*did not converge"):
