@@ -26,9 +26,9 @@ def numpy_sampling(episodes: headlab.Episodes, budget: float) -> float:
     return _per_episode(draw, len(episodes), budget)
 
 
-def sklearn_loop(head: str, episodes: headlab.Episodes, budget: float) -> float:
+def sklearn_loop(head: str, episodes: headlab.Episodes, budget: float, most_views: int) -> float:
     features = episodes.features
-    views = features.augmented(min(5, features.views)) if head.endswith("-aug") else None
+    views = features.augmented(min(most_views, features.views)) if head.endswith("-aug") else None
 
     def fit(count: int) -> None:
         draw = episodes.draw(0, count)
@@ -87,11 +87,13 @@ def batched_torch(head: str, episodes: headlab.Episodes, budget: float) -> float
         )
 
 
-def baseline(head: str, episodes: headlab.Episodes, budget: float) -> tuple[str, float]:
+def baseline(
+    head: str, episodes: headlab.Episodes, budget: float, views: int = 5
+) -> tuple[str, float]:
     """The usual way to get this head's answers, timed for about `budget` seconds."""
     if head in ("proto", "cosine", "nn"):
         return "batched torch", batched_torch(head, episodes, budget)
-    return "scikit-learn loop", sklearn_loop(head, episodes, budget)
+    return "scikit-learn loop", sklearn_loop(head, episodes, budget, views)
 
 
 def _per_episode(run, most: int, budget: float, least: int = 1) -> float:

@@ -37,10 +37,10 @@ def multiply_adds_per_second() -> float:
     return 1536**3 / seconds(lambda: matrix @ matrix, 5)
 
 
-def floor(head: str, episodes: headlab.Episodes) -> float:
+def floor(head: str, episodes: headlab.Episodes, most_views: int = 5) -> float:
     """Seconds to read each episode's rows once, or to do its products; solving counts as free."""
     features, shape = episodes.features, episodes.shape
-    views = min(5, features.views) if head.endswith("-aug") else 0
+    views = min(most_views, features.views) if head.endswith("-aug") else 0
     supports = shape.supports * max(views, 1)
     products = shape.query_rows * (supports if head == "nn" else shape.ways)
     if head.startswith(("lr", "svm")):

@@ -32,7 +32,7 @@ class Spec:
 
     @property
     def is_folder(self) -> bool:
-        return Path(self.target, "head.json").is_file()
+        return os.path.isfile(Path(self.target, "head.json"))  # noqa: PTH113 - Path raises on long text
 
     def build(self) -> Head:
         if self.is_folder:
