@@ -42,6 +42,8 @@ def loading(store: str, scratch: Path) -> Iterator[Row]:
         ours = seconds(lambda split=split: headlab.load(store, split), 7)
         theirs = seconds(lambda path=path: np.load(path), 7)
         yield f"load {len(features):,} x {features.dim}, ms", 1e3 * ours, "np.load", 1e3 * theirs
+        ours = seconds(lambda store=features.store, split=split: store.embeddings(split), 7)
+        yield "the same without labels and ids, ms", 1e3 * ours, "np.load", 1e3 * theirs
 
 
 def own_heads(store: str, scratch: Path) -> Iterator[Row]:
@@ -60,7 +62,7 @@ def own_heads(store: str, scratch: Path) -> Iterator[Row]:
         )
         ours = seconds(lambda episodes=episodes: headlab.evaluate(centred, episodes))
         yield f"a per-episode function, {shots}-shot, s", ours, "bare loop, ready gathered", bare
-    episodes = headlab.sample_episodes(features, shots=5, episodes=640)
+    episodes = headlab.sample_episodes(features, shots=5, episodes=1500)
     ready = [prepare(headlab.as_head("sklearn-lr"), episodes)]
     every, one = (seconds(lambda n=n: score(ready, episodes, threads=n), 1) for n in (None, 1))
     yield "sklearn-lr on all cores, s", every, "on one", one

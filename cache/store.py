@@ -1,5 +1,6 @@
 """Reading a store. Every number is checked against its checksum on the way in."""
 
+import json
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,15 +9,26 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import numpy as np
 import zarr
 
 from cache.errors import HeadlabError, listing
 from cache.files import check_format
 from cache.fingerprints import fingerprint
-from cache.layout import FORMAT, FORMAT_VERSION, Block, Items, Provenance, blocks_of, checksum
+from cache.layout import (
+    BLOCK_ITEMS,
+    FORMAT,
+    FORMAT_VERSION,
+    Block,
+    Items,
+    Provenance,
+    blocks_of,
+    checksum,
+)
 
 EMBEDDINGS, NORMS = 0, 1  # the last axis of a split's checksums
+READERS = 4
 
 
 def store_fingerprint(description: dict[str, Any]) -> str:
@@ -75,6 +87,7 @@ class Store:
         self.name = os.fspath(location)
         self.location = self.name if "://" in self.name else str(Path(self.name).resolve())
         self.description = read_description(self.name)
+        self._files, self._root = fsspec.url_to_fs(self.location)
         with self._reading("its description"):
             if self.description["fingerprint"] != store_fingerprint(self.description):
                 raise ValueError("it does not match its fingerprint")
@@ -118,26 +131,20 @@ class Store:
     def embeddings(self, split: str, view: int = 0, out: np.ndarray | None = None) -> np.ndarray:
         """One view of a split, float32 [n, d], read in slices into `out` where that is given."""
         target = np.empty((self.size(split), self.dim), np.float32) if out is None else out
-        with self._reading(f"view {view} of {split}"):
-            array, sums = self._array(split, "embeddings"), self._checksums(split)
 
-            def read(block: Block) -> None:
-                values = array[view, block.rows]
-                _check(values, sums[block.number, view, EMBEDDINGS], block)
-                target[block.rows] = values
+        def read(block: Block) -> None:
+            target[block.rows] = self._block_embeddings(block, view, self._checksums(block))
 
-            with ThreadPoolExecutor(4) as pool:
-                list(pool.map(read, self.blocks(split)))
+        with self._reading(f"view {view} of {split}"), ThreadPoolExecutor(READERS) as pool:
+            list(pool.map(read, self.blocks(split)))
         return target
 
     def norms(self, split: str) -> np.ndarray:
         """The embeddings' lengths before normalising, float32 [view, n]."""
         with self._reading(f"the norms of {split}"):
-            norms, sums = self._array(split, "norms")[:], self._checksums(split)
-            for block in self.blocks(split):
-                for view in range(self.views):
-                    _check(norms[view, block.rows], sums[block.number, view, NORMS], block)
-        return norms
+            return np.hstack(
+                [self._block_norms(one, self._checksums(one)) for one in self.blocks(split)]
+            )
 
     def extras(self) -> dict[str, np.ndarray]:
         """What the training recipe learned beside the network, by name."""
@@ -152,29 +159,43 @@ class Store:
     def read_block(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         """The embeddings [view, rows, d] and norms [view, rows] of one block."""
         with self._reading(block.split):
-            sums = self._array(block.split, "checksums")[block.number]
-            if not sums.all():
-                raise ValueError(f"rows {block.start} to {block.stop - 1} were never written")
-            unit = self._array(block.split, "embeddings")[:, block.rows]
-            norms = self._array(block.split, "norms")[:, block.rows]
-            for view in range(self.views):
-                _check(unit[view], sums[view, EMBEDDINGS], block)
-                _check(norms[view], sums[view, NORMS], block)
-        return unit, norms
+            sums = self._checksums(block)
+            unit = [self._block_embeddings(block, view, sums) for view in range(self.views)]
+            return np.stack(unit), self._block_norms(block, sums)
 
     def verify(self) -> None:
         """Read everything, and raise at the first thing that is missing or changed."""
         self.extras()
         for split in self.splits:
             self.items(split)
+            with self._reading(f"the descriptions of {split}'s arrays"):
+                for name in ("embeddings", "norms", "checksums"):
+                    self._array(split, name)
             for block in self.blocks(split):
                 self.read_block(block)
 
-    def _checksums(self, split: str) -> np.ndarray:
-        # A store that was replaced after opening would pass its own checksums.
-        if read_description(self.location).get("fingerprint") != self.fingerprint:
-            raise HeadlabError(f"The store {self.name} was replaced while it was open.")
-        return self._array(split, "checksums")[:]
+    def _checksums(self, block: Block) -> np.ndarray:
+        try:
+            return self._chunk(block, f"checksums/c/{block.number}/0/0", "<u8", self.views, 2)
+        except FileNotFoundError:
+            raise ValueError(f"rows {block.start} to {block.stop - 1} were never written") from None
+
+    def _block_embeddings(self, block: Block, view: int, sums: np.ndarray) -> np.ndarray:
+        shape = min(self.size(block.split), BLOCK_ITEMS), self.dim
+        chunk = self._chunk(block, f"embeddings/c/{view}/{block.number}/0", "<f4", *shape)
+        return _checked(chunk, sums[view, EMBEDDINGS], block)
+
+    def _block_norms(self, block: Block, sums: np.ndarray) -> np.ndarray:
+        shape = self.views, min(self.size(block.split), BLOCK_ITEMS)
+        chunk = self._chunk(block, f"norms/c/0/{block.number}", "<f4", *shape)
+        return np.stack(
+            [_checked(*pair, block) for pair in zip(chunk, sums[:, NORMS], strict=True)]
+        )
+
+    def _chunk(self, block: Block, key: str, kind: str, *shape: int) -> np.ndarray:
+        """Our chunks are plain bytes. Zarr would copy them twice, and take a lost one for zeros."""
+        content = self._files.cat_file(f"{self._root}/{block.split}/{key}")
+        return np.frombuffer(content, kind).reshape(shape)
 
     def _array(self, group: str, name: str) -> Any:
         return zarr.open_array(self.location, path=f"{group}/{name}", mode="r", zarr_format=3)
@@ -183,6 +204,10 @@ class Store:
     def _reading(self, what: str) -> Iterator[None]:
         try:
             yield
+            # A store that was replaced after opening would pass its own checksums.
+            root = json.loads(self._files.cat_file(f"{self._root}/zarr.json"))
+            if root["attributes"]["fingerprint"] != self.description["fingerprint"]:
+                raise HeadlabError(f"The store {self.name} was replaced while it was open.")
         except (HeadlabError, PermissionError):
             raise
         except (OSError, ValueError, TypeError, LookupError, RuntimeError) as error:
@@ -192,6 +217,8 @@ class Store:
             ) from None
 
 
-def _check(values: np.ndarray, recorded: int, block: Block) -> None:
+def _checked(chunk: np.ndarray, recorded: int, block: Block) -> np.ndarray:
+    values = chunk[: block.stop - block.start]
     if checksum(values) != recorded:
         raise ValueError(f"rows {block.start} to {block.stop - 1} do not match their checksum")
+    return values

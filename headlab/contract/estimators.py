@@ -23,6 +23,7 @@ class EstimatorHead(Head):
     """Fits a fresh copy of `estimator` to each episode, and follows its `predict`."""
 
     threadsafe = True
+    threads_per_core = 2  # so that each worker has its next job waiting
 
     def estimator(self) -> Any:
         raise NotImplementedError

@@ -55,6 +55,7 @@ class Head(Checked):
     scores_are: ClassVar[Literal["logits", "probabilities", "ranks"]] = "ranks"
     # Whether `scores` may run in several threads at once. Torch spreads its own work.
     threadsafe: ClassVar[bool] = False
+    threads_per_core: ClassVar[int] = 1
     solo_blocks: ClassVar[int] = 1  # how many blocks it takes at once when it shares no work
 
     setting: Setting = Setting()  # set before `prepare`

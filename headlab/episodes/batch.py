@@ -86,7 +86,7 @@ class Batch:
         return self.gathered(self.query_table, self.query_rows)
 
     def gathered(self, table: Table, rows: np.ndarray) -> np.ndarray:
-        return table.embeddings[rows]
+        return products.gather(table.padded, rows)[..., : table.dim]
 
     def episodes(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Support, labels and queries, one episode at a time so that it stays in cache."""

@@ -62,11 +62,11 @@ def score(
         _Entrant(head, Record.blank(episodes.shape, start, stop, kept, head.scores_are != "ranks"))
         for head in heads
     ]
-    teams = defaultdict(list)
+    teams, cores = defaultdict(list), threads or thread_count()
     for entrant in entrants:
         head = entrant.head
         wanted = min(max(head.block_size(episodes.shape, episodes.features.dim), 1), MAX_BLOCK)
-        workers = (threads or thread_count()) if head.threadsafe else 1
+        workers = cores * head.threads_per_core if head.threadsafe and cores > 1 else 1
         teams[1 << wanted.bit_length() - 1, workers].append(entrant)
     for (block, workers), team in teams.items():
         if len(team) == 1:

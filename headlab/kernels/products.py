@@ -88,6 +88,20 @@ def blend_line(out: ndarray, weights: ndarray, table: ndarray, rows: ndarray) ->
 
 
 @kernel
+def _gather(out: ndarray, table: ndarray, rows: ndarray) -> None:
+    for place in range(len(rows)):
+        for column in range(0, table.shape[1], LANES):
+            store(out, place, column, load(table, rows[place], column))
+
+
+def gather(table: ndarray, rows: ndarray) -> ndarray:
+    """`table[rows]`, for rows that are known to be in range."""
+    out = np.empty((rows.size, table.shape[1]), np.float32)
+    _gather(out, table, rows.ravel())
+    return out.reshape(*rows.shape, -1)
+
+
+@kernel
 def _dots(out: ndarray, left: ndarray, left_rows: ndarray, right: ndarray, rows: ndarray) -> None:
     for episode in range(len(out)):
         then = min(episode + 1, len(out) - 1)

@@ -90,13 +90,23 @@ DAMAGE = {
 @pytest.mark.parametrize(
     "file",
     ["embeddings/c/0/1/0", "embeddings/c/1/0/0", "norms/c/0/1", "labels/c/0", "ids/c/0",
-     "checksums/c/1/0/0", "embeddings/zarr.json"],
+     "checksums/c/1/0/0"],
 )  # fmt: skip
 def test_damage_is_refused_and_writing_again_repairs_it(original, copy, file, damage):
     DAMAGE[damage](copy / "test" / file)
     with pytest.raises(HeadlabError, match="damaged"):
         features = headlab.load(copy)
         features.augmented(), features.norms
+    with pytest.raises(HeadlabError, match="damaged"):
+        Store(copy).verify()
+    write_store(copy, **TWO_BLOCKS)
+    assert contents(copy) == contents(original)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_verify_finds_damage_that_only_other_readers_would_meet(original, copy, damage):
+    DAMAGE[damage](copy / "test" / "embeddings" / "zarr.json")
+    np.testing.assert_array_equal(headlab.load(copy).embeddings, headlab.load(original).embeddings)
     with pytest.raises(HeadlabError, match="damaged"):
         Store(copy).verify()
     write_store(copy, **TWO_BLOCKS)
