@@ -14,6 +14,7 @@ from torch import Tensor, distributed
 
 from backbone.options import RunOptions
 from cache.devices import choose_device, has_fast_bfloat16
+from cache.errors import HeadlabError
 from cache.progress import say
 
 T = TypeVar("T")
@@ -76,8 +77,14 @@ class Hardware:
             yield
             return
         tuning = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
-        with torch.cuda.device(self.device), tuning:
-            yield
+        try:
+            with torch.cuda.device(self.device), tuning:
+                yield
+        except torch.OutOfMemoryError:
+            raise HeadlabError(
+                f"The GPU {self.device} ran out of memory. Free it, or lower --batch-size or "
+                "--image-size."
+            ) from None
 
     @contextmanager
     def seeded(self, *key: int) -> Iterator[None]:

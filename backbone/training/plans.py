@@ -133,9 +133,10 @@ def make_plan(
     steps = options.steps or max(
         1, round(options.epochs * steps_an_epoch if options.epochs else full)
     )
-    # A short run would otherwise spend its time validating.
-    validations = options.validations or min(plan.validations, max(1, steps // 50))
     epochs = round(steps / steps_an_epoch, 3)
+    # A short run would otherwise spend its time validating.
+    affordable = max(1, steps // 50, min(int(epochs), steps))
+    validations = options.validations or min(plan.validations, affordable)
     return replace(plan, steps=steps, epochs=epochs, stretch=steps / full, validations=validations)
 
 
