@@ -2,8 +2,12 @@
 
 from collections.abc import Mapping
 from multiprocessing import current_process
-from threading import current_thread, main_thread
+from pathlib import Path
+from shutil import rmtree
+from tempfile import mkdtemp
+from threading import Lock, current_thread, main_thread
 from typing import Any
+from weakref import WeakKeyDictionary, finalize
 
 import numpy as np
 from joblib.externals.loky import get_reusable_executor
@@ -11,12 +15,26 @@ from sklearn import clone
 
 from cache.draws.sampler import Shape
 from cache.errors import unknown
-from headlab.contract.fitting import fit_each
+from headlab.contract.fitting import fit_each, fit_rows
 from headlab.contract.head import Head
 from headlab.episodes.batch import Batch
+from headlab.episodes.table import Table
 from headlab.threads import thread_count
 
 ONE_THREAD_EACH = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_files: WeakKeyDictionary[Table, Path] = WeakKeyDictionary()
+_saving = Lock()
+
+
+def _file_of(table: Table) -> Path:
+    """The rows in a file that lasts as long as the table. Workers map it, and get row numbers."""
+    with _saving:
+        if table not in _files:
+            file = Path(mkdtemp(prefix="headlab-"), "rows.npy")
+            finalize(table, rmtree, file.parent, ignore_errors=True)
+            np.save(file, table.embeddings)
+            _files[table] = file
+        return _files[table]
 
 
 class EstimatorHead(Head):
@@ -29,12 +47,14 @@ class EstimatorHead(Head):
         raise NotImplementedError
 
     def scores(self, batch: Batch) -> np.ndarray:
-        job = self.estimator(), batch.support, batch.support_labels, batch.query
         # The main thread scores only when no other does, and a Dask worker may start no processes.
         if current_thread() is main_thread() or current_process().daemon:
-            return fit_each(*job)
+            return fit_each(self.estimator(), batch.support, batch.support_labels, batch.query)
+        support = _file_of(batch.support_table), batch.support_rows
+        query = _file_of(batch.query_table), batch.query_rows
         workers = get_reusable_executor(thread_count(), timeout=60, env=ONE_THREAD_EACH)
-        return workers.submit(fit_each, *job).result()
+        job = workers.submit(fit_rows, self.estimator(), support, batch.support_labels, query)
+        return job.result()
 
     def block_size(self, shape: Shape, dim: int) -> int:
         return min(16, super().block_size(shape, dim))

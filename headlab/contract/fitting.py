@@ -1,9 +1,13 @@
 """What a scikit-learn worker process runs. It imports little, so that workers start quickly."""
 
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import sklearn
+
+Rows = tuple[Path, np.ndarray]  # a table's file, and row numbers in it
 
 
 def fit_each(
@@ -23,3 +27,12 @@ def fit_each(
                 agreed = chances.argmax(1) == chosen
                 scores[episode, agreed] = chances[agreed]
     return scores
+
+
+def fit_rows(estimator: Any, support: Rows, labels: np.ndarray, query: Rows) -> np.ndarray:
+    return fit_each(estimator, _mapped(support[0])[support[1]], labels, _mapped(query[0])[query[1]])
+
+
+@lru_cache(maxsize=2)
+def _mapped(file: Path) -> np.ndarray:
+    return np.asarray(np.load(file, mmap_mode="r"))
