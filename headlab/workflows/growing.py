@@ -83,6 +83,7 @@ class GrowingBackbone:
         scale = {name: value for name, value in backbone.beside.items() if name == "log_scale"}
         start = replace(
             backbone,
+            name=self.start.name,
             beside=scale | {"identities": torch.from_numpy(means)},
             history=replace(backbone.history, base_classes=list(items.class_names)),
         )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast, get_args
 
 import numpy as np
 import torch
+from scipy.special import stdtrit
 
 from cache.devices import choose_device
 from cache.draws.sampler import Draw
@@ -177,7 +178,9 @@ def _accuracies(chosen: np.ndarray, truth: np.ndarray, old: int, count: int) -> 
 def _row(count: int, learner: str, accuracies: np.ndarray) -> dict[str, Any]:
     row: dict[str, Any] = {"classes": count, "learns": learner}
     for group, values in zip(GROUPS, accuracies, strict=True):
-        for name, figure in ((group, values.mean()), (f"{group}_ci95", ci95(values))):
+        # Runs may be few, so the usual 1.96 gives way to Student's t.
+        margin = ci95(values) / 1.96 * stdtrit(len(values) - 1, 0.975)
+        for name, figure in ((group, values.mean()), (f"{group}_ci95", margin)):
             row[name] = None if np.isnan(figure) else round(float(figure), 4)
     return row
 
