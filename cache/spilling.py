@@ -20,7 +20,7 @@ def gather(pieces: Iterable[np.ndarray], shape: tuple[int, ...], dtype: DTypeLik
     for piece in pieces:
         whole[start : start + len(piece)] = piece
         start += len(piece)
-    return whole
+    return whole[:start].reshape(shape)  # as above, too few rows raise ValueError
 
 
 def spill(pieces: Iterable[np.ndarray | bytes]) -> np.ndarray:

@@ -3,18 +3,21 @@
 import io
 import os
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pillow_heif
 import xxhash
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
+from backbone.data.png import sound_png_size
 from cache.errors import HeadlabError, unknown
 
 pillow_heif.register_heif_opener(thumbnails=False)
 Image.init()
+PngImagePlugin.MAX_TEXT_CHUNK = 1 << 25  # photo editors write more metadata than the default 1 MB
 
 # A file's path, a file's bytes as uint8 [n], or pixels as uint8 [height, width, 3].
 Picture = str | os.PathLike[str] | np.ndarray
@@ -30,8 +33,6 @@ FORMATS: list[str] = [
     for name in ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM", "JPEG2000")
     if name in Image.OPEN
 ]
-PNG_START, PNG_END = b"\x89PNG\r\n\x1a\n", b"IEND\xaeB`\x82"
-JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -71,30 +72,19 @@ def decode(picture: Picture, geometry: Geometry) -> np.ndarray:
             return picture
         return _resize(Image.fromarray(picture), geometry)
     with _open(_content(picture)) as image:
-        image.draft(None, (int(geometry.short_side * REDUCTION_MARGIN),) * 2)
-        image.load()
-        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-        return _resize(_as_rgb(image if turn is None else image.transpose(turn)), geometry)
+        return _resize(_shown(image, int(geometry.short_side * REDUCTION_MARGIN)), geometry)
 
 
-def examine(picture: Picture, thorough: bool = False) -> tuple[int, int]:
-    """A picture's 64-bit digest, and its side if it is square (else 0). Raises as `decode` does.
-
-    A PNG or JPEG that ends as it should is decoded only if `thorough`.
-    """
+def examine(picture: Picture) -> tuple[int, int]:
+    """A picture's 64-bit digest, and its side if square (else 0). Raises if `decode` would."""
     if isinstance(picture, np.ndarray) and picture.ndim == 3:
         content, (height, width) = picture.tobytes(), picture.shape[:2]
+    elif size := sound_png_size(content := _content(picture)):
+        width, height = size
     else:
-        content = _content(picture)
-        if whole := content.startswith(PNG_START) and content.endswith(PNG_END):
-            width, height = struct.unpack_from(">II", content, 16)
-            _check_size(width, height)
-        else:
-            with _open(content) as image:
-                width, height = image.size
-            whole = content.startswith(JPEG_START) and content.endswith(JPEG_END)
-        if thorough or not whole:
-            decode(np.frombuffer(content, np.uint8), Geometry(1, interpolation="nearest"))
+        with _open(content) as image:
+            width, height = image.size
+            _shown(image, 1)
     return xxhash.xxh3_64_intdigest(content), width if width == height else 0
 
 
@@ -115,13 +105,19 @@ def _open(content: bytes) -> Image.Image:
     if not content:
         raise ValueError("empty file")
     image = Image.open(io.BytesIO(content), formats=FORMATS)
-    _check_size(*image.size)
+    if image.width * image.height > PIXEL_LIMIT:
+        raise Image.DecompressionBombError
     return image
 
 
-def _check_size(width: int, height: int) -> None:
-    if width * height > PIXEL_LIMIT:
-        raise Image.DecompressionBombError
+def _shown(image: Image.Image, least_side: int) -> Image.Image:
+    """Upright and RGB. A JPEG is reduced as far as leaves both sides `least_side` long."""
+    image.draft(None, (least_side, least_side))
+    image.load()
+    turn = None
+    with suppress(SyntaxError, ValueError, struct.error):  # viewers pass over damaged EXIF
+        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return _as_rgb(image if turn is None else image.transpose(turn))
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -131,9 +127,8 @@ def _as_rgb(image: Image.Image) -> Image.Image:
             raise ValueError(f"values outside 0 to {white}; save it with 8 or 16 bits")
         image = Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if inks.profile.xcolor_space == "CMYK":
-            screen = ImageCms.createProfile("sRGB")
+        with suppress(OSError, ImageCms.PyCMSError):  # a damaged profile, or one for other inks
+            inks, screen = io.BytesIO(profile), ImageCms.createProfile("sRGB")
             return ImageCms.buildTransform(inks, screen, "CMYK", "RGB").apply(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -4,6 +4,7 @@ import hashlib
 import http.client
 import tarfile
 import zipfile
+import zlib
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -80,6 +81,6 @@ def _unpack(path: Path) -> None:
         elif path.name.endswith(".tar.gz"):
             with tarfile.open(path) as archive:
                 archive.extractall(path.parent, filter="data")
-    except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
         path.unlink()
         raise HeadlabError(f"The archive {path.name} is refused: {error}.") from None

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import joblib
@@ -17,6 +19,7 @@ from cache.progress import progress
 # of processes is repaid.
 PROCESSES_FROM = 8000
 LARGEST_BATCH = 256
+BATCHES_AHEAD = 8  # for each core; joblib itself would decode all, however slowly they are used
 
 Failures = dict[int, str]  # from a picture's position to why it cannot be read
 
@@ -30,13 +33,12 @@ class Survey:
     failures: Failures
 
 
-def survey(pictures: Sequence[Picture], thorough: bool = False) -> Survey:
-    """Digest each picture, and find those cut short; if `thorough`, those damaged in any way."""
+def survey(pictures: Sequence[Picture]) -> Survey:
+    """Digest each picture, and find all that cannot be decoded."""
     facts = np.zeros((len(pictures), 2), np.uint64)
     failures: Failures = {}
-    work = partial(examine, thorough=thorough)
-    processes = len(pictures) >= PROCESSES_FROM * (1 if thorough else 10)
-    for rows, batch, failed in _run(work, pictures, (2,), np.uint64, processes, "Checking"):
+    processes = len(pictures) >= PROCESSES_FROM
+    for rows, batch, failed in _run(examine, pictures, (2,), np.uint64, processes, "Checking"):
         facts[rows] = batch
         failures |= failed
     return Survey(facts[:, 0].copy(), facts[:, 1].astype(np.int64), failures)
@@ -82,18 +84,25 @@ def _run(
 ) -> Iterator[tuple[slice, np.ndarray, Failures]]:
     cores = max(1, joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     step = min(LARGEST_BATCH, len(pictures) // (4 * cores) + 1)
+    # Handing an array to another process costs more than working on it here.
+    processes = processes and getattr(pictures[0], "ndim", 1) == 1
+    if processes:  # they are reused, and stay in the folder where they started
+        here = Path.cwd()
+        pictures = [
+            each if isinstance(each, np.ndarray) else os.path.join(here, each)  # noqa: PTH118
+            for each in pictures
+        ]
     jobs = (
         joblib.delayed(_batch)(work, pictures[start : start + step], start, shape, dtype)
         for start in range(0, len(pictures), step)
     )
-    # Handing an array to another process costs more than working on it here.
-    processes = processes and getattr(pictures[0], "ndim", 1) == 1
     backend = "loky" if processes else "threading"
     pool = joblib.Parallel(cores, backend, return_as="generator", batch_size=1, max_nbytes=None)
     with progress(what=f"{what} images", unit="images", total=len(pictures)) as bar:
-        for rows, values, failures in pool(jobs):
-            bar.update(len(values))
-            yield rows, values, failures
+        while some := list(islice(jobs, BATCHES_AHEAD * cores)):
+            for rows, values, failures in pool(some):
+                bar.update(len(values))
+                yield rows, values, failures
 
 
 def _batch(

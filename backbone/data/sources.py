@@ -30,7 +30,7 @@ class Found(NamedTuple):
 
 
 def open_data(source: str | os.PathLike[str], options: DataOptions | None = None) -> ImageSet:
-    """List, check and split the images, without decoding them yet."""
+    """List, check and split the images, without keeping their pixels yet."""
     path, options = locate(os.fspath(source), options or DataOptions())
     catalogue = read_catalogue(path, options)
     plan = plan_splits(catalogue, options)
@@ -96,7 +96,7 @@ def from_arrays(
 
 
 def _readable(entries: list[Entry], options: DataOptions) -> list[Found]:
-    facts = survey([entry.picture for entry in entries], thorough=options.skip_unreadable)
+    facts = survey([entry.picture for entry in entries])
     failures = {entries[row].id: why for row, why in facts.failures.items()}
     if len(failures) == len(entries):
         first = dict(list(failures.items())[:8])
@@ -108,7 +108,10 @@ def _readable(entries: list[Entry], options: DataOptions) -> list[Found]:
     if failures:
         say(f"Skipped {len(failures):,} unreadable images:{describe_failures(failures)}")
     found = map(Found, entries, facts.digests.tolist(), facts.sides.tolist())
-    return [image for row, image in enumerate(found) if row not in facts.failures]
+    kept = [image for row, image in enumerate(found) if row not in facts.failures]
+    if lost := {entry.label for entry in entries} - {image.entry.label for image in kept}:
+        say(f"That leaves out these whole classes: {listing(sorted(lost))}.")
+    return kept
 
 
 def _report_duplicates(images: list[Found], split_of: dict[str, str]) -> None:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from PIL import Image
 
-from backbone.data.decoding import FORMATS, JPEG_START, PNG_START
+from backbone.data.decoding import FORMATS
+from backbone.data.png import PNG_START
 from cache.errors import HeadlabError, listing
 from cache.progress import say
 
 LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+JPEG_START = b"\xff\xd8\xff"
 SUFFIXES = tuple(suffix for suffix, kind in Image.EXTENSION.items() if kind in FORMATS)
 
 Folder = tuple[str, ...]  # the names that lead to it from the root

@@ -16,7 +16,7 @@ CONTAINERS = {"images", "image", "imgs", "img", "photos", "pictures", "jpegimage
 
 def read_folders(tree: Tree, options: DataOptions) -> Catalogue:
     top, folders = _unwrap(tree)
-    if not folders:
+    if not folders or (len(folders) == 1 and "/".join(folders[0]).lower() in CONTAINERS):
         raise HeadlabError(
             f"{tree.root} has images but no class folders. Put each class in a folder of its own, "
             "or give a CSV file of paths and labels."
@@ -37,7 +37,7 @@ def read_folders(tree: Tree, options: DataOptions) -> Catalogue:
         label = portable("/".join(folder[start : start + depth]))
         split = split_named(folder[0]) if start else None
         within, path = portable("/".join(folder)), tree.root.joinpath(*top, *folder)
-        group = within if options.group_by_folder and len(folder) > start + depth else None
+        group = _group(folder, start + depth) if options.group_by_folder else None
         entries += [
             Entry(f"{within}/{portable(name)}", label, f"{path}/{name}", split, group)
             for name in tree.images[(*top, *folder)]
@@ -52,6 +52,13 @@ def read_folders(tree: Tree, options: DataOptions) -> Catalogue:
         say(f"Passed over {len(loose):,} images that are in no class folder: {listing(loose, 4)}.")
     tree.report_passed_over()
     return Catalogue(entries)
+
+
+def _group(folder: Folder, class_levels: int) -> str | None:
+    """The outermost folder inside the class that is more than a container, with all below it."""
+    levels = range(class_levels, len(folder))
+    own = next((at for at in levels if folder[at].lower() not in CONTAINERS), len(folder))
+    return portable("/".join(folder[: own + 1])) if levels else None
 
 
 def _unwrap(tree: Tree) -> tuple[Folder, list[Folder]]:

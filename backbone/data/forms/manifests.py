@@ -28,6 +28,11 @@ def read_manifests(manifests: Mapping[Path, str | None], options: DataOptions) -
                 )
     if not by_path:
         raise HeadlabError(f"{listing(manifests)} lists no images.")
+    if not any(map(os.path.isfile, by_path)):
+        raise HeadlabError(
+            f"None of the files that {listing(manifests)} lists is there, such as "
+            f"{next(iter(by_path))}. Paths start at the CSV's folder, unless they are absolute."
+        )
     if repeated:
         say(f"Left out {len(repeated):,} rows that repeat another: {listing(repeated, 4)}.")
     if not options.characters:

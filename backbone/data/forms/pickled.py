@@ -3,6 +3,7 @@
 import pickletools
 import re
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,8 @@ from backbone.data.benchmarks import (
     benchmark_named,
 )
 from backbone.data.catalogue import Catalogue, Entry
-from backbone.data.decoding import PNG_START
 from backbone.data.options import DataOptions
+from backbone.data.png import PNG_START
 from cache.errors import HeadlabError, listing
 from cache.pickles import as_text, load_pickle, refuse_web_page, text_keys
 from cache.spilling import gather, spill
@@ -29,6 +30,7 @@ from cache.splits import split_named
 CIFAR_100_FILES = ("train", "test", "meta")
 TIERED_IMAGES = re.compile(r"_images(_png\.pkl|\.npz)$")
 BASE_CLASS_HOLDOUTS = re.compile(r"train_phase_(val|test)")
+DAMAGE = ValueError, TypeError, LookupError, EOFError, zipfile.BadZipFile, zlib.error
 
 
 def read_pickled(files: Sequence[Path], options: DataOptions) -> Catalogue | None:
@@ -47,7 +49,7 @@ def read_pickled(files: Sequence[Path], options: DataOptions) -> Catalogue | Non
             entries += _entries(split, pictures, labels, names or _names(labels, split, benchmark))
         except HeadlabError:
             raise
-        except (ValueError, TypeError, LookupError, EOFError, zipfile.BadZipFile) as error:
+        except DAMAGE as error:
             raise HeadlabError(f"{path} is damaged, or not a benchmark's file ({error}).") from None
     return Catalogue(entries, benchmark or _benchmark_by_shape(entries))
 
