@@ -3,11 +3,11 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,10 +71,11 @@ class Predictor:
         self.runners_up = min(options.runners_up, len(self.model.class_names) - 1)
         self._embedder = Embedder(self.backbone, hardware)
 
-    def __call__(self, paths: Sequence[Location]) -> Iterator[Prediction]:
-        """A prediction for each file, in order."""
+    def __call__(self, images: Location | Iterable[Location]) -> Iterator[Prediction]:
+        """A prediction for each file, and for each image in each folder, in order."""
+        paths = [path for source in _sources(images) for path in list_images([source])]
         for start in range(0, len(paths), PHOTOS_AT_ONCE):
-            some = [Path(path) for path in paths[start : start + PHOTOS_AT_ONCE]]
+            some = paths[start : start + PHOTOS_AT_ONCE]
             for rows, pixels, failed in decode_batches(some, self._embedder.viewer.source):
                 places = range(rows.start, rows.stop)
                 readable = [place not in failed for place in places]
@@ -111,6 +112,17 @@ class Predictor:
         return Embedder(self.backbone, replace(self._embedder.hardware, precision="float32"))
 
 
+def _sources(images: Any) -> list[Location]:
+    several = isinstance(images, Iterable) and not isinstance(images, str)
+    sources = list(images) if several else [images]
+    for source in sources:
+        if not isinstance(source, str | os.PathLike):
+            raise HeadlabError(
+                f"Expected paths of files or folders, but got a {type(source).__name__}."
+            )
+    return sources
+
+
 def _embed(embedder: Embedder, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Unit rows and their lengths. A row that is not finite becomes zeros, and spoils no other."""
     raw = embedder.embed_pixels(pixels)
@@ -121,14 +133,14 @@ def _embed(embedder: Embedder, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 def predict(
     model: Location,
-    images: Iterable[Location],
+    images: Location | Iterable[Location],
     out: Location,
     options: PredictOptions | None = None,
 ) -> str:
     """Write a CSV row for each of the files, and each image in the folders. Returns a summary."""
     out, options = Path(out), options or PredictOptions()
     claim(out, "predict", options.overwrite, _holds_predictions)
-    sources = [images] if isinstance(images, str | os.PathLike) else list(images)
+    sources = _sources(images)
     if not (paths := list_images(sources)):
         raise HeadlabError(f"There are no images in {listing(sources)}.")
     predictor = Predictor(model, options)

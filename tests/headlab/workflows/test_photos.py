@@ -277,6 +277,19 @@ def test_unreadable_photos_get_no_label_and_cost_no_others(shared, new, tmp_path
     assert table(out) == rows
 
 
+def test_a_predictor_takes_one_path_a_folder_or_any_iterable(shared, new):
+    predictor = Predictor(shared / "model")
+    for given, paths in (
+        (str(new[0]), new[:1]),
+        (shared / "new", new),
+        (iter([new[1], new[0], new[1]]), [new[1], new[0], new[1]]),
+    ):
+        found = [(each.path, each.label) for each in predictor(given)]
+        assert found == [(path, path.parent.name) for path in paths]
+    with pytest.raises(HeadlabError, match="paths of files or folders"):
+        list(predictor([photo(0, 0)]))
+
+
 def test_unknown_is_answered_only_when_asked_for(shared, copies, tmp_path):
     add_class(tmp_path, 11, "stranger", range(1))
     paths = [tmp_path / "stranger" / "0.png", shared / "data" / "plain" / "0.png"]
