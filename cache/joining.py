@@ -1,6 +1,7 @@
 """Joining several backbones' stores of the same items into one with wider features."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -28,8 +29,11 @@ def join_stores(stores: Sequence[str], out: Path, overwrite: bool = False) -> No
         raise HeadlabError(f"The stores {listing(stores)} have no split in common.")
     if left := sorted({name for store in opened for name in store.splits} - set(shared)):
         say(f"Leaving out {listing(left)}, which not every store has.")
-    splits = {name: opened[0].items(name) for name in shared}
-    orders = {name: [_order(store, name, splits[name]) for store in opened] for name in shared}
+    splits, orders = {}, {}
+    for name in shared:
+        first = opened[0].items(name)
+        orders[name] = [_order(store, name, first) for store in opened]
+        splits[name] = replace(first, groups=_groups(opened, name, orders[name]))
     views, dim = min(store.views for store in opened), sum(store.dim for store in opened)
     with writing(
         out, splits, views=views, dim=dim, provenance=_provenance(opened), overwrite=overwrite
@@ -62,9 +66,19 @@ def _order(store: Store, split: str, wanted: Items) -> np.ndarray:
             f"{store.name} and the first store give different classes to "
             f"{listing((wanted.ids[row] for row in odd_rows.tolist()), 4)}."
         )
-    if items.groups is not None and wanted.groups is None:
-        raise HeadlabError(f"Give {store.name} first, so that its groups are kept.")
     return rows
+
+
+def _groups(stores: Sequence[Store], split: str, orders: Sequence[np.ndarray]) -> np.ndarray | None:
+    """The groups of whichever stores have them, which must agree."""
+    each = zip((store.items(split).groups for store in stores), orders, strict=True)
+    found = [groups[rows] for groups, rows in each if groups is not None]
+    if not found:
+        return None
+    together = np.unique(found, axis=1).shape[1]
+    if any(len(np.unique(groups)) != together for groups in found):
+        raise HeadlabError(f"The stores put their {split} items in different groups.")
+    return found[0]
 
 
 def _reader(store: Store, split: str, rows: np.ndarray) -> Reader:

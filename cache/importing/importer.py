@@ -1,13 +1,14 @@
 """`import-features`: from files of features to a store."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cache.draws.groups import group_numbers
 from cache.errors import HeadlabError, listing
 from cache.fingerprints import fingerprint
 from cache.importing.options import ImportOptions
@@ -93,9 +94,13 @@ def _parts(
     _check_rows(features, path)
     if "class_names" in columns:
         names, numbers = columns.pop("class_names"), np.asarray(columns["labels"])
+        if names.ndim != 1:
+            raise HeadlabError(f"The class_names of {path} must be a list, in the labels' order.")
         if numbers.dtype.kind in "iu":
             if numbers.min() < 0 or numbers.max() >= len(names):
                 raise HeadlabError(f"{path} has labels beyond its {len(names)} class_names.")
+            if twice := _repeated(names[np.unique(numbers)].tolist()):
+                raise HeadlabError(f"{path} gives several classes the name {listing(twice)}.")
             columns["labels"] = names[numbers]
     texts = {name: _texts(values, count, name, path) for name, values in columns.items()}
     if blank := [row for row, label in enumerate(texts["labels"]) if not label]:
@@ -109,11 +114,16 @@ def _parts(
         rows = [row for row, text in enumerate(spelt) if meaning[text] == name]
         own = {key: [values[row] for row in rows] for key, values in texts.items()}
         ids = own.get("ids") or [f"{name}/{row}" for row in range(len(rows))]
-        if repeated := [each for each, times in Counter(ids).items() if times > 1]:
+        if repeated := _repeated(ids):
             raise HeadlabError(f"{path} repeats the ids {listing(repeated)}.")
-        items = number_items(ids, own["labels"], own.get("groups", ()))
+        groups = group_numbers(own.get("groups", ()), ids)
+        items = replace(number_items(ids, own["labels"]), groups=groups)
         parts[name] = Part(path, features, np.array(rows), items)
     return parts
+
+
+def _repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, times in Counter(names).items() if times > 1]
 
 
 def _by_position(
@@ -160,12 +170,12 @@ def _text(value: Any) -> str:
 def _with_distinct_classes(parts: dict[str, Part]) -> dict[str, Items]:
     """In a store, one name is one class, and no class is in two splits."""
     splits = {name: part.items for name, part in parts.items()}
-    counts = Counter(label for items in splits.values() for label in items.class_names)
-    shared = [label for label, count in counts.items() if count > 1]
+    names = [label for items in splits.values() for label in items.class_names]
+    shared = _repeated(names)
     if not shared:
         return splits
     apart = len({part.path for part in parts.values()}) == len(parts)
-    if not apart or not all(map(str.isdecimal, counts)):
+    if not apart or not all(map(str.isdecimal, names)):
         raise HeadlabError(
             f"The splits share the classes {listing(shared)}, so they are not base and novel "
             "classes. Import one split alone or, if each numbers its own classes from 0, give "

@@ -8,6 +8,7 @@ import numpy as np
 
 from cache.errors import HeadlabError, listing
 from cache.pickles import as_text, load_pickle, load_torch, read_pickle, refuse_web_page, text_keys
+from cache.progress import say
 from cache.tables import read_csv, read_text
 
 Columns = dict[str, Any]
@@ -49,12 +50,15 @@ def read_labels(path: Path) -> Any:
     if path.suffix.lower() in (".txt", ".csv"):
         lines = [line.strip() for line in read_text(path).strip().splitlines()]
         return lines[1:] if lines and lines[0].lower() in KEYS["labels"] else lines
-    return read_features(path)["features"]
+    columns = read_features(path)
+    return columns.get("labels", columns["features"])
 
 
 def _columns(content: Any, path: Path) -> Columns:
     if isinstance(content, list | tuple) and len(content) == 4 and isinstance(content[2], dict):
         content = content[2]  # SimpleShot
+    if isinstance(content, tuple) and len(content) == 2 and _array(content[1]).ndim == 1:
+        content = dict(zip(("features", "labels"), content, strict=True))
     if not isinstance(content, dict):
         return {"features": _array(content)}
     keyed = {as_text(key).lower(): value for key, value in content.items()}
@@ -154,8 +158,26 @@ def _read_table(path: Path) -> Columns:
             texts[name].append(cells[at])
     if len(vectors) > 2 and np.allclose(vectors[-1], sum(vectors[:-1]), atol=0):
         raise HeadlabError(f"Line {line} of {path} is the total of the rows above it. Remove it.")
+    features = np.array(vectors).reshape(len(vectors), len(dims))
+    if odd := _bookkeeping(features, texts["label"]):
+        names = listing(table.header[dims[at]] for at in odd)
+        say(f"These columns of {path} number its rows or classes, and are left out: {names}.")
     paths = {"id": texts.pop("path")} if "path" in texts else {}
-    return paths | texts | {"features": np.array(vectors)}
+    return paths | texts | {"features": np.delete(features, odd, axis=1)}
+
+
+def _bookkeeping(features: np.ndarray, labels: list[str]) -> list[int]:
+    """Among mostly fractional columns, the whole numbers that name each row or each class."""
+    whole = np.flatnonzero((features == features.round()).all(0)).tolist()
+    if 2 * len(whole) >= features.shape[1]:
+        return []
+    classes, found = len(set(labels)), []
+    for at in whole:
+        column = features[:, at].tolist()
+        pairs, distinct = len(set(zip(column, labels, strict=True))), len(set(column))
+        if distinct == len(labels) > 1 or distinct == pairs == classes > 1:
+            found.append(at)
+    return found
 
 
 READERS: dict[str, Any] = {

@@ -1,12 +1,15 @@
 """Labelled, unit-length features, from a store or from arrays."""
 
+import copy
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cache.draws.groups import group_numbers
 from cache.errors import HeadlabError, listing
 from cache.fingerprints import fingerprint
 from cache.layout import Items, normalise
@@ -60,11 +63,17 @@ class Features:
                 )
             present = np.asarray(class_names)[present]
         self.table = Table.of(unit, norms)
+        ids = [str(name) for name in (range(rows) if ids is None else ids)]
+        if groups is not None:
+            distinct, places = _number(groups, "groups")
+            groups = distinct[places]
+            if groups.dtype.kind not in "iu":
+                groups = group_numbers(groups.astype(str).tolist(), ids)
         self._items = Items(
-            ids=[str(name) for name in (range(rows) if ids is None else ids)],
+            ids=ids,
             labels=numbered,
             class_names=[str(name) for name in present.tolist()],
-            groups=None if groups is None else _number(groups, "groups")[1],
+            groups=None if groups is None else groups.astype(np.int64),
         )
         self.base, self.validation = base, validation
 
@@ -159,6 +168,12 @@ class Features:
         if self.store:
             return fingerprint(self.store.fingerprint, self.split)
         return fingerprint(self.embeddings, self.augmented(), self.norms, self._items.fingerprint())
+
+    def copy(self) -> "Features":
+        """The same features, with numbers and labels that can be changed without harm to these."""
+        twin = copy.copy(self)
+        twin.table, twin._items = self.table.copy(), replace(self._items, labels=self.labels.copy())
+        return twin
 
     def _other_split(self, split: str) -> "Features | None":
         if split == self.split:

@@ -118,6 +118,14 @@ class Episodes:
         save_episodes(self, path)
 
 
+def as_episodes(given: Any) -> Episodes:
+    if not isinstance(given, Episodes):
+        raise HeadlabError(
+            f"Expected the result of sample_episodes, but got {type(given).__name__}."
+        )
+    return given
+
+
 def sample_episodes(
     features: Features,
     ways: int | Literal["all"] = 5,

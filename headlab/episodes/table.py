@@ -43,6 +43,11 @@ class Table:
             (views, rows, dim), lambda view, out: np.copyto(out, values[view]), lambda: lengths
         )
 
+    def copy(self) -> "Table":
+        """A table that reads the same numbers into arrays of its own."""
+        shape = (self.views + 1, self.rows, self.dim)
+        return Table(shape, self._read_view, lambda: self.norms.copy())
+
     @property
     def padded(self) -> np.ndarray:
         """The clean view as the kernels read it."""

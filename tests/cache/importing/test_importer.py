@@ -33,6 +33,7 @@ FORMS = {
     "plain.npz": lambda path: np.savez(path, features=X.astype(float), labels=Y),
     "objects.npz": lambda path: np.savez(path, features=X, labels=Y.astype(str).astype(object)),
     "plain.pt": lambda path: torch.save({"features": torch.tensor(X), "labels": Y}, path),
+    "pair.pt": lambda path: torch.save((torch.tensor(X), torch.tensor(Y)), path),
     "plain.safetensors": lambda path: save_file({"features": X, "labels": Y}, path),
     "plain.csv": lambda path: write_csv(path, ["label", *"abcde"], zip(Y, *X.T, strict=True)),
     "pt-map.plk": dump(BY_CLASS, 2),
@@ -102,3 +103,39 @@ def test_imports_share_a_backbone_only_by_name(name, backbones, tmp_path):
         store = imported(tmp_path, tmp_path / "x.npz", out=out, backbone_name=name)
         found.add(store.provenance.backbone_fingerprint)
     assert len(found) == backbones
+
+
+def test_columns_that_number_rows_or_classes_are_no_features(tmp_path):
+    rows = zip(np.arange(12)[::-1], Y + 7, np.array([*"wxyz"])[Y], *X.T, strict=True)
+    write_csv(tmp_path / "x.csv", ["Unnamed: 0", "target", "label", *"abcde"], rows)
+    store = imported(tmp_path, tmp_path / "x.csv")
+    raw = store.embeddings("test") * store.norms("test")[0, :, None]
+    np.testing.assert_allclose(raw, X, rtol=1e-5)
+
+
+def test_two_classes_of_one_name_are_not_merged(tmp_path):
+    np.savez(tmp_path / "x.npz", features=X, labels=Y, class_names=["crane", "a", "crane", "b"])
+    with pytest.raises(HeadlabError, match="several classes the name crane"):
+        imported(tmp_path, tmp_path / "x.npz")
+
+
+def test_a_group_has_one_number_in_every_store(tmp_path):
+    found = []
+    for out, groups in (("a", [*"pq"] * 6), ("b", [*"qr"] * 6)):
+        np.savez(tmp_path / "x.npz", features=X, labels=Y, groups=groups)
+        found += imported(tmp_path, tmp_path / "x.npz", out=out).items("test").groups[:2].tolist()
+    assert found[1] == found[2]
+    assert len(set(found)) == 3
+
+
+def test_labels_can_come_from_another_file_of_features(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    np.savez(tmp_path / "y.npz", features=-X, labels=Y)
+    store = imported(tmp_path, tmp_path / "x.npy", labels=(str(tmp_path / "y.npz"),))
+    assert store.items("test").labels.tolist() == Y.tolist()
+
+
+def test_class_names_must_be_a_list(tmp_path):
+    np.savez(tmp_path / "x.npz", features=X, labels=Y, class_names={0: "cat"})
+    with pytest.raises(HeadlabError, match="must be a list"):
+        imported(tmp_path, tmp_path / "x.npz")

@@ -119,3 +119,13 @@ def test_a_store_s_features_reach_its_views_and_other_splits(store):
     mean = (features.embeddings + features.augmented().sum(0)) / 3
     np.testing.assert_allclose(features.table.averaged(5).embeddings, mean, atol=1e-6)
     assert (len(features.base.class_names), len(features.validation.class_names)) == (24, 8)
+
+
+def test_a_named_group_stays_on_one_side_of_two_sets_of_features():
+    videos = np.array([f"video {row // 2:03}" for row in range(len(LABELS))])
+    later = np.arange(len(LABELS)) % 20 >= 4
+    support = Features(RAW, NAMES, ids=IDS, groups=videos)
+    frames = [f"other {name}" for name in IDS[later]]
+    queried = Features(RAW[:, later], NAMES[later], ids=frames, groups=videos[later])
+    drawn = sample_episodes(support, shots=2, queries=8, episodes=50, query_features=queried)
+    assert not (videos[drawn.support][..., None] == videos[later][drawn.query][:, None]).any()
