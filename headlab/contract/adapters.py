@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cache.errors import HeadlabError, unknown
-from cache.options import build, parse_scalar
+from cache.options import build, options_of, parse_scalar
 from headlab.contract.head import Head
 from headlab.episodes.batch import Batch
 
@@ -44,7 +44,8 @@ class FunctionHead(Head):
     def scores(self, batch: Batch) -> np.ndarray:
         if self.batched:
             return self._call(batch.support, batch.support_labels, batch.query)
-        return np.array([self._call(*episode) for episode in batch.episodes()])
+        # Each answer is copied, since a function may fill the same array every time.
+        return np.array([np.asarray(self._call(*episode)).copy() for episode in batch.episodes()])
 
     def _call(self, *arrays: np.ndarray) -> Any:
         if not self.torch:
@@ -63,8 +64,7 @@ def adapt(thing: Any, options: Mapping[str, Any]) -> Head:
     kind = thing if isinstance(thing, type) else type(thing)
     if issubclass(kind, Head):
         if thing is kind or options:
-            kept = {} if thing is kind else thing.options
-            return build(kind, kept | dict(options), kind.name or kind.__name__)
+            return _subclass(kind, {} if thing is kind else thing.options, options)
         return thing
     values = {key: parse_scalar(v) if isinstance(v, str) else v for key, v in options.items()}
     traits = dict(getattr(thing, "headlab_traits", {}))
@@ -90,6 +90,20 @@ def adapt(thing: Any, options: Mapping[str, Any]) -> Head:
     typed = (f"{key}={value}" for key, value in options.items())
     head.spec = head.spec or ":".join([getattr(thing, "__name__", kind.__name__), *typed])
     return head
+
+
+def _subclass(kind: type[Head], kept: Mapping[str, Any], options: Mapping[str, Any]) -> Head:
+    """Text is read as its field's type, also where the field was not made by `option`."""
+    known, name, values = options_of(kind), kind.name or kind.__name__, dict(kept)
+    for key, value in options.items():
+        key = key.replace("-", "_")
+        if isinstance(value, str) and key in known:
+            value = parse_scalar(value) if known[key].type is Any else known[key].convert(value)
+        values[key] = value
+    try:
+        return build(kind, values, name)
+    except TypeError as error:
+        raise HeadlabError(f"{name} cannot be made with these options: {error}.") from error
 
 
 def _check_call(function: Callable[..., Any], keywords: Mapping[str, Any]) -> None:

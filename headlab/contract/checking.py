@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from cache.errors import HeadlabError
 from headlab.contract.head import Head
-from headlab.contract.spec import as_head
+from headlab.contract.spec import as_heads
 from headlab.episodes.batch import Batch
 from headlab.episodes.features import Features
-from headlab.episodes.sampling import Episodes, sample_episodes
+from headlab.episodes.sampling import Episodes, as_episodes, sample_episodes
 from headlab.episodes.table import Table
-from headlab.evaluation.preparing import prepare
+from headlab.evaluation.preparing import learns, prepare
 from headlab.evaluation.scoring import HeadError, answer
 
 EPISODES = 8
@@ -28,22 +29,23 @@ class ContractError(HeadlabError):
 def check_head(head: Any, episodes: Episodes | None = None) -> None:
     """Raise a ContractError that says why, if `head` is anything but what it declares.
 
-    `head` is whatever `evaluate` takes. It is prepared and tried on a few of `episodes`, or by
-    default on small made-up ones.
+    `head` is whatever `evaluate` takes, or a grid. It is prepared and tried on a few of `episodes`,
+    or by default on small made-up ones.
     """
-    given = as_head(head)
-    for trial in [episodes] if episodes else _made_up_episodes():
+    trials = list(_made_up_episodes()) if episodes is None else [as_episodes(episodes)]
+    for given, trial in product(as_heads(head), trials):
         try:
             ready = prepare(given, trial)
             _Examination(ready, trial).run()
-            if given.origin is None and type(given).prepare is not Head.prepare:
+            if learns(given):
                 _Examination(ready, trial).compare_with(prepare(given, trial))
         except ContractError:
             raise
         except Exception as cause:
-            raise ContractError(
-                HeadError.of(given, f"on {trial.protocol} episodes", cause)
-            ) from cause
+            where = f"on {trial.protocol} episodes" + (episodes is None) * (
+                f" of made-up {trial.features.dim}-d features (to use your own, pass episodes)"
+            )
+            raise ContractError(HeadError.of(given, where, cause)) from cause
 
 
 def _made_up_episodes() -> Iterator[Episodes]:
@@ -133,8 +135,8 @@ class _Examination:
             support, labels = (np.take_along_axis(a, order, 1) for a in (self.task.support, labels))
             renamed = self.scores(_Task(support, labels, self.task.query))
             self.expect(first, renamed[..., renaming], ROUNDING, (
-                "depends on the order of the classes. If it is meant to, declare it "
-                "class_order_dependent"
+                "depends on the order of the classes. If it is meant to, or breaks many ties by "
+                "label, declare it class_order_dependent"
             ))  # fmt: skip
 
     def scores(self, task: _Task) -> np.ndarray:

@@ -14,7 +14,7 @@ from joblib.externals.loky import get_reusable_executor
 from sklearn import clone
 
 from cache.draws.sampler import Shape
-from cache.errors import unknown
+from cache.errors import HeadlabError, unknown
 from headlab.contract.fitting import fit_each, fit_rows
 from headlab.contract.head import Head
 from headlab.episodes.batch import Batch
@@ -47,14 +47,15 @@ class EstimatorHead(Head):
         raise NotImplementedError
 
     def scores(self, batch: Batch) -> np.ndarray:
+        estimator, labels = self.estimator(), batch.support_labels
+        margins = bool(self.setting.protocol.open_ways)  # they take time, and serve only the AUROC
         # The main thread scores only when no other does, and a Dask worker may start no processes.
         if current_thread() is main_thread() or current_process().daemon:
-            return fit_each(self.estimator(), batch.support, batch.support_labels, batch.query)
+            return fit_each(estimator, batch.support, labels, batch.query, margins)
         support = _file_of(batch.support_table), batch.support_rows
         query = _file_of(batch.query_table), batch.query_rows
         workers = get_reusable_executor(thread_count(), timeout=60, env=ONE_THREAD_EACH)
-        job = workers.submit(fit_rows, self.estimator(), support, batch.support_labels, query)
-        return job.result()
+        return workers.submit(fit_rows, estimator, support, labels, query, margins).result()
 
     def block_size(self, shape: Shape, dim: int) -> int:
         return min(16, super().block_size(shape, dim))
@@ -68,7 +69,13 @@ class GivenEstimator(EstimatorHead):
     @classmethod
     def of(cls, given: Any, options: Mapping[str, Any]) -> "GivenEstimator":
         """From an estimator or its class. Options are as `set_params` names them."""
-        template = clone(given() if isinstance(given, type) else given)
+        try:
+            template = clone(given() if isinstance(given, type) else given)
+        except (TypeError, RuntimeError) as error:
+            raise HeadlabError(
+                f"{given!r} cannot be copied as a scikit-learn classifier: {error} "
+                "Give an instance of a class that derives from BaseEstimator."
+            ) from error
         known = template.get_params()
         for name in options.keys() - known.keys():
             raise unknown(f"{type(template).__name__} option", name, known)

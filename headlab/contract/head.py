@@ -3,17 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, dataclass_transform
+from typing import Any, ClassVar, Literal, dataclass_transform, get_args
 
 import numpy as np
 
 from cache.draws.sampler import Shape
-from cache.errors import HeadlabError
+from cache.errors import HeadlabError, unknown
 from cache.options import Checked, options_of
 from headlab.episodes.batch import Batch
 from headlab.episodes.features import Features
 from headlab.episodes.protocol import Protocol
 from headlab.episodes.sampling import Episodes
+
+ScoreKind = Literal["logits", "probabilities", "ranks"]
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Head(Checked):
     needs_base: ClassVar[bool] = False
     needs_validation: ClassVar[bool] = False
     # Calibration is measured for logits and probabilities.
-    scores_are: ClassVar[Literal["logits", "probabilities", "ranks"]] = "ranks"
+    scores_are: ClassVar[ScoreKind] = "ranks"
     # Whether `scores` may run in several threads at once. Torch spreads its own work.
     threadsafe: ClassVar[bool] = False
     threads_per_core: ClassVar[int] = 1
@@ -75,6 +77,8 @@ class Head(Checked):
     def check(self, episodes: Episodes) -> None:
         """Raise a HeadlabError, before any long work, if this head cannot run on these episodes."""
         features, fresh = episodes.features, self.origin is None
+        if self.scores_are not in get_args(ScoreKind):
+            raise unknown(f"scores_are for {self.label}", str(self.scores_are), get_args(ScoreKind))
         if self.needs_views and not features.views:
             raise HeadlabError(f"{self.label} needs augmented views, and {features.name} has none.")
         source = features.store.name if features.store else features.name
@@ -107,7 +111,9 @@ class Head(Checked):
         """The SPEC that this head was made from, or else its name and its changed options."""
         known = options_of(type(self))
         changed = [
-            f"{key}={value}" for key, value in self.options.items() if value != known[key].default
+            f"{key}={value}"
+            for key, value in self.options.items()
+            if hasattr(value, "shape") or value != known[key].default
         ]
         return self.spec or ":".join(
             [vars(type(self)).get("name") or type(self).__name__, *changed]

@@ -108,10 +108,14 @@ def _load(target: str) -> Any:
         )
     except HeadlabError:
         raise
+    except SystemExit:
+        raise HeadlabError(
+            f'{source} exits when it is loaded. Put its script under `if __name__ == "__main__":`.'
+        ) from None
     except Exception as error:
         raise HeadlabError(
-            f"Cannot load {source} for the head {target}: {type(error).__name__}: {error}. "
-            "An option is written key=value."
+            f"Cannot load {source} for the head {target}: {type(error).__name__}: {error}."
+            + " An option is written key=value." * (not source.endswith(".py"))
         ) from error
     if not hasattr(module, name):
         raise unknown(f"object in {source}", name, (key for key in vars(module) if key[0] != "_"))

@@ -41,24 +41,30 @@ def prepare(
     check(head, episodes)
     ready = copy.copy(head)
     if head.origin is not None:
-        ready.setting = replace(head.setting, device=device)
+        protocol = replace(head.setting.protocol, open_ways=episodes.protocol.open_ways)
+        ready.setting = replace(head.setting, protocol=protocol, device=device)
         return ready
     features = episodes.features
     protocol = replace(episodes.protocol, ways=episodes.shape.ways)
-    extras = features.store.extras() if features.store and _learns(head) else {}
+    extras = features.store.extras() if features.store and learns(head) else {}
     ready.setting = Setting(protocol, device, folder, features.dim, extras)
-    if _learns(head):
-        ready.prepare(features.base, features.validation)
+    if learns(head):
+        sources = [features.base, features.validation]
+        if not type(head).prepare.__module__.startswith("headlab."):
+            # What a user's head does to its features must not reach the heads after it.
+            sources = [source and source.copy() for source in sources]
+        ready.prepare(*sources)
     ready.origin = _origin(head, features)
     return ready
 
 
-def _learns(head: Head) -> bool:
-    return type(head).prepare is not Head.prepare
+def learns(head: Head) -> bool:
+    """Whether it has yet to learn or tune."""
+    return type(head).prepare is not Head.prepare and head.origin is None
 
 
 def _origin(head: Head, features: Features) -> Origin:
-    if not _learns(head):
+    if not learns(head):
         return Origin(None, (), ())
     sources = (features.base, features.validation)
     base, validation = (tuple(source.class_names) if source else () for source in sources)

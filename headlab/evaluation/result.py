@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cache.errors import HeadlabError
 from headlab.contract.head import Head
 from headlab.contract.spec import as_head
-from headlab.episodes.sampling import Episodes
+from headlab.episodes.sampling import Episodes, as_episodes
 from headlab.evaluation.preparing import check, prepare
 from headlab.evaluation.record import Record
 from headlab.evaluation.scoring import HeadError, score
@@ -67,7 +66,7 @@ class Result:
 
 def evaluate(head: Any, episodes: Episodes, *, device: str = "auto") -> Result:
     """Prepare and score a SPEC, a head, a scikit-learn classifier, a function or a torch module."""
-    ready = prepare(as_head(head), _as_episodes(episodes), device)
+    ready = prepare(as_head(head), as_episodes(episodes), device)
     return Result(ready, episodes, _succeeded(score([ready], episodes)[0]))
 
 
@@ -76,7 +75,7 @@ def evaluate_all(
 ) -> list[Result | HeadError]:
     """`evaluate` for several heads, which share what work they can. A failure is returned."""
     for head in heads:
-        check(head, _as_episodes(episodes))
+        check(head, as_episodes(episodes))
     prepared = [try_to_prepare(head, episodes, device) for head in heads]
     ready = [head for head in prepared if isinstance(head, Head)]
     outcomes = {
@@ -92,14 +91,6 @@ def try_to_prepare(head: Head, episodes: Episodes, *where: Any) -> Head | HeadEr
         return prepare(head, episodes, *where)
     except Exception as cause:
         return HeadError.of(head, "while preparing", cause)
-
-
-def _as_episodes(episodes: Any) -> Episodes:
-    if not isinstance(episodes, Episodes):
-        raise HeadlabError(
-            f"Expected the result of sample_episodes, but got {type(episodes).__name__}."
-        )
-    return episodes
 
 
 def _succeeded(outcome: Record | HeadError) -> Record:

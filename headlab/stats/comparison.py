@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from cache.errors import HeadlabError
-from headlab.episodes.sampling import Episodes
+from headlab.episodes.sampling import Episodes, as_episodes
 from headlab.evaluation.result import Result
 from headlab.stats.results import Comparison
 from headlab.stats.summary import summarise
@@ -34,10 +34,7 @@ def compare(
     finished = [thing for thing in given if isinstance(thing, Result)]
     if episodes is None and finished:
         episodes = finished[0].episodes
-    if not isinstance(episodes, Episodes):
-        raise HeadlabError(
-            f"Expected the result of sample_episodes, but got {type(episodes).__name__}."
-        )
+    episodes = as_episodes(episodes)
     for result in finished:
         if result.episodes.fingerprint != episodes.fingerprint:
             raise HeadlabError(

@@ -151,7 +151,7 @@ class Comparison(Results):
         grid = [one for one in self.entries if name == one.facts["grid"]]
         winners = [one for one in grid if one.facts["selected"]]
         if not (found := named + winners + grid):
-            raise unknown("head", name, (one.facts["head"] for one in self.entries))
+            raise unknown("head", str(name), (one.facts["head"] for one in self.entries))
         return found[0]
 
 

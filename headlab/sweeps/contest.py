@@ -44,10 +44,7 @@ class Contest:
         if options.score_support:
             self.trials["support"] = OnSupport(episodes)
         if any(one.head.transductive for one in self.contenders) and not episodes.shape.dirichlet:
-            try:
-                self.trials["unbalanced"] = unbalanced(episodes)
-            except HeadlabError as error:
-                self.notes.append(f"Unbalanced queries cannot be drawn: {error}")
+            self._add_unbalanced()
         if any(contender.grid for contender in self.contenders):
             self._add_validation(options.val_episodes)
 
@@ -112,6 +109,18 @@ class Contest:
             self.notes.append(f"Left out: {error}")
             return False
         return True
+
+    def _add_unbalanced(self) -> None:
+        try:
+            self.trials["unbalanced"] = uneven = unbalanced(self.episodes)
+        except HeadlabError as error:
+            self.notes.append(f"Unbalanced queries cannot be drawn: {error}")
+            return
+        if uneven.shape.queries < self.episodes.shape.queries:
+            self.notes.append(
+                f"Unbalanced {uneven.protocol} episodes have {uneven.shape.queries} queries a "
+                f"class on average, since {uneven.query_features.name} has too few images for more."
+            )
 
     def _add_validation(self, count: int | None) -> None:
         try:

@@ -12,6 +12,7 @@ from cache.progress import progress, say
 from headlab.contract.compiled import KernelHead
 from headlab.contract.head import Head
 from headlab.episodes.sampling import Episodes
+from headlab.evaluation.preparing import learns
 from headlab.evaluation.record import Record
 from headlab.evaluation.result import try_to_prepare
 from headlab.evaluation.scoring import HeadError, score
@@ -60,18 +61,14 @@ def _teams(jobs: Sequence[Job]) -> Iterator[list[Job]]:
     quick: defaultdict[Episodes, list[Job]] = defaultdict(list)
     slow: list[Job] = []
     for job in jobs:
-        shares = isinstance(job.head, KernelHead) and not _learns(job.head)
+        shares = isinstance(job.head, KernelHead) and not learns(job.head)
         (quick[job.episodes] if shares else slow).append(job)
     for episodes, alike in quick.items():
         size = max(1, min(MAX_TEAM, ACCURACIES_AT_ONCE // len(episodes)))
         for start in range(0, len(alike), size):
             yield alike[start : start + size]
-    for job in sorted(slow, key=lambda job: (_learns(job.head), "seed" in job.head.options)):
+    for job in sorted(slow, key=lambda job: (learns(job.head), "seed" in job.head.options)):
         yield [job]
-
-
-def _learns(head: Head) -> bool:
-    return type(head).prepare is not Head.prepare and head.origin is None
 
 
 def _run_team(

@@ -147,3 +147,22 @@ def test_ties_and_seeded_noise_pass(store):
     for head in (seeded, lambda *episode: honest(*episode).round(1)):
         assert check_head(head) is None
         assert check_head(head, episodes) is None
+
+
+def test_each_cell_of_a_grid_is_checked():
+    with pytest.raises(ContractError, match="centring=1 scores a query by the other queries"):
+        check_head(f"{__name__}:centred:centring=0,1")
+
+
+def centred(support, labels, query, centring):
+    return honest(support, labels, query - centring * query.mean(0))
+
+
+def test_a_head_of_fixed_width_is_told_to_bring_its_own_episodes(store):
+    def fixed(support, labels, query):
+        return honest(support @ np.eye(32), labels, query)
+
+    with pytest.raises(ContractError, match="24-d features .* pass episodes"):
+        check_head(fixed)
+    with pytest.raises(headlab.HeadlabError, match="sample_episodes, but got Features"):
+        check_head(fixed, headlab.load(store))

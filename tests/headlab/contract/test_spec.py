@@ -1,14 +1,18 @@
+from typing import Any
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import Ridge, RidgeClassifier
 from sklearn.neighbors import KNeighborsClassifier
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import Normalizer
 
 import headlab
 from headlab import HeadlabError, as_head, evaluate
+from headlab.contract.fitting import fit_each
 from headlab.contract.registry import describe_heads
 from headlab.contract.spec import as_heads, expand
 
@@ -136,3 +140,54 @@ def test_an_installed_package_adds_a_head(tmp_path, monkeypatch, episodes):
     for spec in ("plugged:sign=1", "plugin_heads:Nearest"):
         assert evaluate(spec, episodes).accuracy == evaluate("nn", episodes).accuracy
     assert "plugged: from plugin_heads:Nearest" in describe_heads()
+
+
+class Plain(headlab.Head):
+    size: int
+    centre: bool = True
+    anything: Any = None
+
+
+def test_a_plainly_annotated_option_is_read_as_its_type():
+    head = as_head(f"{__name__}:Plain:size=3:centre=false:anything=0.5")
+    assert head.options == {"size": 3, "centre": False, "anything": 0.5}
+    with pytest.raises(HeadlabError, match="size takes a whole number"):
+        as_head(f"{__name__}:Plain:size=big")
+    assert Plain(size=1, anything=np.ones(2)).label == "Plain:size=1:anything=[1. 1.]"
+
+
+@pytest.mark.parametrize(
+    ("thing", "cause"),
+    [
+        (Plain, "missing 1 required .* 'size'"),
+        (Pipeline, "Give an instance"),
+        (Ridge(), "Is it a classifier"),
+        (headlab.declare(scores_are="logit")(lambda s, y, q: q), "Did you mean 'logits'"),
+    ],
+)
+def test_a_mistaken_head_is_refused_with_the_cause(thing, cause, episodes):
+    with pytest.raises(HeadlabError, match=cause):
+        evaluate(thing, episodes)
+
+
+@pytest.mark.parametrize("ways", [2, 5])
+def test_a_classifier_without_probabilities_tells_open_set_queries_by_its_margin(episodes, ways):
+    drawn = headlab.sample_episodes(episodes.features, ways, shots=5, episodes=8, open_ways=3)
+    prepared = evaluate(RidgeClassifier(), episodes).head
+    assert evaluate(prepared, drawn).auroc > 55
+
+
+def test_a_prediction_that_defies_the_probabilities_keeps_its_own_chance():
+    class Contrary(KNeighborsClassifier):
+        def predict(self, query):
+            return self.predict_proba(query).argmin(1)
+
+    support = np.eye(3)[None]
+    scores = fit_each(Contrary(3), support, np.array([[0, 0, 1]]), support, margins=False)
+    np.testing.assert_allclose(scores[0], [[0, 1 / 3]] * 3)
+
+
+def test_a_file_that_exits_when_loaded_does_not_end_the_program(tmp_path):
+    (tmp_path / "script.py").write_text("raise SystemExit(0)")
+    with pytest.raises(HeadlabError, match="exits when it is loaded"):
+        as_head(f"{tmp_path}/script.py:head")

@@ -5,6 +5,7 @@ from sklearn.metrics import roc_auc_score
 
 import headlab
 from headlab import HeadlabError, evaluate, sample_episodes
+from headlab.episodes.batch import batches_of
 from headlab.evaluation.preparing import prepare
 from headlab.evaluation.record import Record
 from headlab.evaluation.result import evaluate_all
@@ -139,3 +140,31 @@ def test_a_prepared_head_is_bound_to_its_backbone(episodes):
 def test_what_a_head_lacks_is_named(head, message):
     with pytest.raises(HeadlabError, match=f"needs {message}"):
         evaluate(head, sample_episodes(headlab.Features(*clusters())))
+
+
+def test_a_head_that_changes_its_base_features_changes_no_others(episodes):
+    class Careless(headlab.Head):
+        def prepare(self, base, validation):
+            for features in (base, validation):
+                features.embeddings[:] = features.labels[:] = 0
+
+    sources = episodes.features.base, episodes.features.validation
+    prepare(Careless(), episodes)
+    assert all(one.embeddings.any(1).all() and one.labels.any() for one in sources)
+
+
+def test_a_function_may_answer_in_the_same_array_each_time(episodes):
+    out = np.empty((75, 5))
+
+    def reusing(support, labels, query):
+        out[:] = similarity(support, labels, query)
+        return out
+
+    assert evaluate(reusing, episodes).accuracy == evaluate(similarity, episodes).accuracy
+
+
+def test_a_batch_gives_the_augmented_views_of_its_support(episodes):
+    features, draw = episodes.features, episodes.draw(0, 3)
+    _, batch, _ = next(batches_of(draw, features.table, features.table))
+    expected = features.augmented(2)[:, draw.support].transpose(1, 2, 0, 3)
+    np.testing.assert_array_equal(batch.support_views(2), expected)

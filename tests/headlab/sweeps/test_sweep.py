@@ -233,3 +233,8 @@ def test_memory_grows_by_a_few_numbers_an_episode(sweep):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] - peaks[0] < 200_000 * 100
+
+
+def test_it_is_said_when_unbalanced_episodes_have_fewer_queries(sweep):
+    (remark,) = sweep("tim", queries=15).remarks
+    assert "have 5 queries a class" in remark
