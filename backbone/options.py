@@ -56,6 +56,7 @@ class TrainOptions(Checked):
     train_head: Literal["proto", "feat"] = option("proto", "The head that episodic trains through.")
     rotation_weight: float = option(2.0, "Weight of the rotation loss.", least=0)
     entropy_weight: float = option(1.0, "Weight of shot-free's entropy term.", least=0)
+    scale_decay: float = option(0.0, "Weight decay on shot-free's logit scale.", least=0)
     identity_width: int = option(
         1, "Width of shot-free's identities, in embedding widths.", least=1, most=100
     )

@@ -30,9 +30,12 @@ class ShotFree(Recipe):
         z = functional.normalize(features, dim=1).unflatten(0, labels.shape)  # [episodes, n, d]
         chosen = functional.embedding(classes, self.identities)
         c = functional.normalize(self.metric(chosen), dim=2)  # [episodes, ways, d]
-        log_p = (self.log_scale.exp() * z @ c.mT).log_softmax(2).flatten(0, 1)  # equation 17
+        scale = self.log_scale.exp()
+        log_p = (scale * z @ c.mT).log_softmax(2).flatten(0, 1)  # equation 17
         entropy = -(log_p.exp() * log_p).sum(1).mean()
-        return functional.nll_loss(log_p, ways.flatten()) + self.options.entropy_weight * entropy
+        loss = functional.nll_loss(log_p, ways.flatten()) + self.options.entropy_weight * entropy
+        # The entropy term rewards a large scale, under which classes need not be compact.
+        return loss + self.options.scale_decay / 2 * scale**2
 
     def extras(self) -> Tensors:
         learned = {"shot_free_identities": self.identities, "shot_free_scale": self.log_scale.exp()}

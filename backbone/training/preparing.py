@@ -39,7 +39,8 @@ READ_BY = {
     "teacher": ("distill", "skd"),
     **dict.fromkeys(("train_ways", "train_shots", "train_queries"), EPISODIC),
     **dict.fromkeys(
-        ("entropy_weight", "identity_width", "identity_map", "dropout"), ("shot-free",)
+        ("entropy_weight", "scale_decay", "identity_width", "identity_map", "dropout"),
+        ("shot-free",),
     ),
 }
 

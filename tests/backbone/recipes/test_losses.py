@@ -58,6 +58,7 @@ def test_shot_free_takes_a_softmax_over_each_episodes_identities(mapping, metric
         identity_width=2,
         identity_map=mapping,
         entropy_weight=0.7,
+        scale_decay=0.01,
     )
     extras, features = recipe.extras(), recipe.network(images)
     assert features.shape[1] == dim and extras["shot_free_identities"].shape == (6, 64)
@@ -69,7 +70,7 @@ def test_shot_free_takes_a_softmax_over_each_episodes_identities(mapping, metric
         for label, z in zip(episode, embeddings, strict=True):
             p = (10 * cosine_similarity(z[None], identities[classes])).softmax(0)
             terms.append(-p[classes == label][0].log() - 0.7 * (p * p.log()).sum())
-    torch.testing.assert_close(recipe(images, labels), mean(terms))
+    torch.testing.assert_close(recipe(images, labels), mean(terms) + 0.01 / 2 * 10**2)
 
 
 def test_protonet_scores_queries_by_distance_to_the_support_means():
