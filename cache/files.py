@@ -67,6 +67,17 @@ def visible_entries(folder: Path) -> list[Path]:
     ]
 
 
+def _marks(path: Path, kind: str) -> bool:
+    """Whether it is our marker, or a damaged one, and not another program's file of that name."""
+    try:
+        match json.loads(path.read_bytes()):
+            case {"format": found} | {"attributes": {"format": found}}:
+                return found == kind
+    except (FileNotFoundError, IsADirectoryError, ValueError):
+        return path.is_file()
+    return False
+
+
 @contextmanager
 def owning(folder: Path, marker: str, kind: str) -> Iterator[None]:
     """Be the only writer of an output folder, which is new, empty, or ours: it holds `marker`.
@@ -75,7 +86,7 @@ def owning(folder: Path, marker: str, kind: str) -> Iterator[None]:
     """
     if folder.exists() and not folder.is_dir():
         raise HeadlabError(f"{folder} is a file. Give a folder for the {kind}.")
-    if folder.exists() and visible_entries(folder) and not (folder / marker).is_file():
+    if folder.exists() and visible_entries(folder) and not _marks(folder / marker, kind):
         raise HeadlabError(
             f"{folder} holds other files and is not a {kind}, so it is left alone. "
             "Give a new or empty folder."

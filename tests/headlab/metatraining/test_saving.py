@@ -143,3 +143,19 @@ def test_a_users_module_is_saved_without_code_and_named_again_to_load_it(store, 
 def test_a_refusal_writes_nothing(head, message, store, tmp_path, run):
     done = run("meta-train", store, "--head", head, "--out", tmp_path / "head")
     assert done.exit_code == 1 and message in done.output and not any(tmp_path.iterdir())
+
+
+def test_another_programs_head_json_does_not_make_its_folder_ours(store, tmp_path):
+    (tmp_path / "training").mkdir()
+    (tmp_path / "head.json").write_text('{"layers": 2}')
+    with pytest.raises(headlab.HeadlabError, match="left alone"):
+        meta_train(store, SPEC, tmp_path, MetaTrainOptions(overwrite=True))
+    assert (tmp_path / "training").exists()
+
+
+def test_a_cut_off_description_is_replaced_on_request(saved, store):
+    (saved / "head.json").write_text('{"form')
+    with pytest.raises(headlab.HeadlabError, match="damaged"):
+        meta_train(store, SPEC, saved, USUAL)
+    meta_train(store, SPEC, saved, MetaTrainOptions(overwrite=True))
+    assert saving.read_head(saved).description.label == SPEC

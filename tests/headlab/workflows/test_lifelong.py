@@ -87,3 +87,10 @@ def test_the_backbone_goes_on_training_and_never_on_a_scored_image(tmp_path, mon
     assert load_backbone(last).fingerprint != start.fingerprint
     with pytest.raises(headlab.HeadlabError, match="not new"):
         lifelong(str(data), tmp_path / "again", LifelongOptions(backbone=str(last)))
+
+
+def test_a_users_own_lifelong_json_is_left_alone(store, tmp_path):
+    (tmp_path / "lifelong.json").write_text('{"mine": 1}')
+    with pytest.raises(headlab.HeadlabError, match="left alone"):
+        lifelong(str(store), tmp_path, LifelongOptions())
+    assert (tmp_path / "lifelong.json").read_text() == '{"mine": 1}'
