@@ -68,13 +68,19 @@ def describe(
     return description | {"fingerprint": store_fingerprint(description)}
 
 
+def _path_or_url(location: str) -> Path | str:
+    """Zarr and fsspec would read a "::" in a path's text as a chain of URLs."""
+    return location if "://" in location else Path(location).resolve()
+
+
 def read_description(location: str) -> dict[str, Any]:
     """The root attributes of the store at a path or URL, whether it is finished or not."""
-    if "://" not in location and not Path(location).exists():
+    source = _path_or_url(location)
+    if isinstance(source, Path) and not source.exists():
         raise HeadlabError(f"There is no store at {location}. Make one with `extract`.")
     try:
-        attributes: Any = zarr.open_group(location, mode="r", zarr_format=3).attrs.asdict()
-    except (OSError, ValueError, TypeError, KeyError) as error:
+        attributes: Any = zarr.open_group(source, mode="r", zarr_format=3).attrs.asdict()
+    except Exception as error:  # each kind of URL has errors of its own
         raise HeadlabError(f"{location} is not a readable {FORMAT} ({error}).") from None
     check_format(attributes, location, FORMAT, FORMAT_VERSION)
     return attributes
@@ -85,9 +91,14 @@ class Store:
 
     def __init__(self, location: str | os.PathLike[str], *, unfinished: bool = False) -> None:
         self.name = os.fspath(location)
-        self.location = self.name if "://" in self.name else str(Path(self.name).resolve())
+        self._source = _path_or_url(self.name)
+        self.location, self._local = str(self._source), isinstance(self._source, Path)
         self.description = read_description(self.name)
-        self._files, self._root = fsspec.url_to_fs(self.location)
+        self._files, self._root = (
+            (fsspec.filesystem("file"), self.location)
+            if self._local
+            else fsspec.url_to_fs(self.location)
+        )
         with self._reading("its description"):
             if self.description["fingerprint"] != store_fingerprint(self.description):
                 raise ValueError("it does not match its fingerprint")
@@ -198,7 +209,7 @@ class Store:
         return np.frombuffer(content, kind).reshape(shape)
 
     def _array(self, group: str, name: str) -> Any:
-        return zarr.open_array(self.location, path=f"{group}/{name}", mode="r", zarr_format=3)
+        return zarr.open_array(self._source, path=f"{group}/{name}", mode="r", zarr_format=3)
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:
@@ -208,9 +219,11 @@ class Store:
             root = json.loads(self._files.cat_file(f"{self._root}/zarr.json"))
             if root["attributes"]["fingerprint"] != self.description["fingerprint"]:
                 raise HeadlabError(f"The store {self.name} was replaced while it was open.")
-        except (HeadlabError, PermissionError):
+        except (HeadlabError, PermissionError, MemoryError):
             raise
-        except (OSError, ValueError, TypeError, LookupError, RuntimeError) as error:
+        except Exception as error:
+            if not (self._local or isinstance(error, FileNotFoundError | ValueError)):
+                raise HeadlabError(f"Cannot fetch {what} from {self.name}: {error}.") from None
             raise HeadlabError(
                 f"The store {self.name} is damaged in {what}: {error}. "
                 "Run the command that made it again to repair it."

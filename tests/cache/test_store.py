@@ -1,7 +1,11 @@
 import errno
 import json
 import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import fsspec
 import numpy as np
 import pytest
 import xarray
@@ -194,3 +198,37 @@ def test_a_newer_or_edited_description_is_refused(copy, change, message):
     (copy / "zarr.json").write_text(json.dumps(root))
     with pytest.raises(HeadlabError, match=message):
         Store(copy)
+
+
+@pytest.mark.parametrize("name", ["a::b.zarr", "my [1] #?.zarr"])
+def test_a_path_is_never_read_as_a_url_or_a_pattern(name, tmp_path):
+    assert len(headlab.load(write_store(tmp_path / name, {"test": 2}))) == 60
+
+
+@pytest.mark.parametrize(
+    ("file", "status", "message"),
+    [
+        ("zarr.json", 403, "not a readable .*403"),
+        ("labels/c", 503, "Cannot fetch the labels .*503"),
+        ("embeddings/c", 503, "Cannot fetch view 0 .*503"),
+        ("embeddings/c", 404, "damaged"),
+    ],
+)
+def test_a_failing_server_is_told_apart_from_damage(file, status, message, store):
+    class Failing(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status) if file in self.path else super().do_GET()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Failing, directory=store.parent)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            with pytest.raises(HeadlabError, match=message):
+                headlab.load(f"http://127.0.0.1:{server.server_port}/{store.name}")
+        finally:
+            server.shutdown()
+
+
+def test_a_url_whose_package_is_missing_says_what_to_install():
+    fsspec.register_implementation("absent", "absentfs.Files", True, errtxt="Install absentfs")
+    with pytest.raises(HeadlabError, match="Install absentfs"):
+        Store("absent://bucket/a.zarr")
