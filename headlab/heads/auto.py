@@ -27,6 +27,10 @@ class Auto(KernelHead, LinearHead):
         self.choices, self.embedding = choose(base, validation, self.setting.protocol, views)
         self.classifier: Head = as_head(self.choices.classifier)
 
+    def views_used(self, available: int) -> int:
+        """At most: validation may choose none, which `choices` then records."""
+        return min(self.views, available)
+
     def scores(self, batch: Batch) -> np.ndarray:
         return self.classifier.scores(batch.averaged(self.choices.views).mapped(self._embed))
 

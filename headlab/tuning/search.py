@@ -9,7 +9,7 @@ import numpy as np
 
 from cache.draws.sampler import Pool
 from cache.errors import HeadlabError
-from cache.progress import progress
+from cache.progress import progress, say
 from headlab.episodes.features import Features
 from headlab.episodes.protocol import Protocol
 from headlab.episodes.sampling import Episodes
@@ -105,6 +105,8 @@ def choose(
     plain = Choices(views=views, learned=False, classifier="lr:C=10")
     trial = _Trial.fitting(validation, protocol) if validation else None
     if trial is None:
+        if validation:
+            say(f"No episode fits {validation.name}, so auto keeps its fixed choices.")
         best = Choices(views=views, kernel=UNTUNED_KERNEL) if base else plain
         return best, builder.embedding(best)
 
@@ -136,12 +138,15 @@ class _Trial:
     def fitting(cls, validation: Features, wanted: Protocol) -> "_Trial | None":
         """As near to `wanted` as these classes allow, or None if they allow no episode."""
         sizes = np.bincount(validation.labels)
-        smallest = int(sizes.min())
+        # The smallest quarter of the classes do not set the episodes' size, and may be left out.
+        smallest = int(np.quantile(sizes, 0.25, method="higher"))
         most_shots = min(wanted.max_shots or wanted.shots, smallest - max(1, smallest // 4))
         rows = _spread_over_classes(validation, VALIDATION_ROWS, 2 * (most_shots + 15))
+        large = sizes >= min(smallest, most_shots + 15)
+        rows = rows[large[validation.labels[rows]]]
         try:
             protocol = Protocol(
-                ways=min(int(wanted.ways), len(sizes), 50),
+                ways=min(int(wanted.ways), int(large.sum()), 50),
                 shots=min(wanted.shots, most_shots),
                 max_shots=most_shots,
                 queries=min(15, smallest - most_shots),

@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 
 import headlab
+from headlab.contract.spec import as_head
+from headlab.episodes.protocol import Protocol
 from headlab.tuning.discriminants import LinearDiscriminant, kernel_discriminant, unit
+from headlab.tuning.search import choose
 from tests.helpers import clusters
 
 
@@ -68,3 +71,23 @@ def test_the_kernel_map_parts_classes_that_no_plane_does():
     labels = (rows[:, 0] * rows[:, 1] > 0).astype(int)
     side = kernel_discriminant(rows[:400], labels[:400])(rows[400:])[:, 0] > 0
     assert abs((side == labels[400:]).mean() - 0.5) > 0.4
+
+
+@pytest.mark.parametrize("rare", [1, 3])
+def test_one_rare_validation_class_does_not_change_the_tuning(rare, others):
+    usual = others["validation"]
+    rows = np.vstack([usual.embeddings, others["base"].embeddings[:rare]])
+    choices = [
+        choose(others["base"], validation, Protocol(shots=5), 0)[0]
+        for validation in (usual, headlab.Features(rows, [*usual.labels, *[9] * rare]))
+    ]
+    assert choices[0] == choices[1]
+
+
+def test_it_says_when_the_validation_classes_are_of_no_use(others, capsys):
+    choose(others["base"], split("lone", 1, 2), Protocol(), 0)
+    assert "fixed choices" in capsys.readouterr().err
+
+
+def test_the_record_counts_the_views_that_it_may_average():
+    assert [as_head(spec).views_used(3) for spec in ("auto", "auto:views=0")] == [3, 0]
