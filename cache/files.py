@@ -67,12 +67,12 @@ def visible_entries(folder: Path) -> list[Path]:
     ]
 
 
-def _marks(path: Path, kind: str) -> bool:
+def _is_ours(path: Path) -> bool:
     """Whether it is our marker, or a damaged one, and not another program's file of that name."""
     try:
         match json.loads(path.read_bytes()):
             case {"format": found} | {"attributes": {"format": found}}:
-                return found == kind
+                return str(found).startswith("headlab ")
     except (FileNotFoundError, IsADirectoryError, ValueError):
         return path.is_file()
     return False
@@ -86,7 +86,7 @@ def owning(folder: Path, marker: str, kind: str) -> Iterator[None]:
     """
     if folder.exists() and not folder.is_dir():
         raise HeadlabError(f"{folder} is a file. Give a folder for the {kind}.")
-    if folder.exists() and visible_entries(folder) and not _marks(folder / marker, kind):
+    if folder.exists() and visible_entries(folder) and not _is_ours(folder / marker):
         raise HeadlabError(
             f"{folder} holds other files and is not a {kind}, so it is left alone. "
             "Give a new or empty folder."

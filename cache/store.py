@@ -94,11 +94,10 @@ class Store:
         self._source = _path_or_url(self.name)
         self.location, self._local = str(self._source), isinstance(self._source, Path)
         self.description = read_description(self.name)
-        self._files, self._root = (
-            (fsspec.filesystem("file"), self.location)
-            if self._local
-            else fsspec.url_to_fs(self.location)
-        )
+        if self._local:
+            self._files, self._root = fsspec.filesystem("file"), self.location
+        else:
+            self._files, self._root = fsspec.url_to_fs(self.location)
         with self._reading("its description"):
             if self.description["fingerprint"] != store_fingerprint(self.description):
                 raise ValueError("it does not match its fingerprint")
