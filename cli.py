@@ -13,6 +13,7 @@ from backbone.data.options import DataOptions
 from backbone.options import ExtractOptions, RunOptions, TrainOptions
 from cache.errors import HeadlabError
 from cache.importing.options import ImportOptions
+from cache.memory import keep_freed_memory
 from cache.options import Option, build, options_of
 from headlab.metatraining.options import LifelongOptions, MetaTrainOptions
 from headlab.sweeps.options import SweepOptions
@@ -85,18 +86,13 @@ def out(what: str, **settings: Any) -> Callable[[Command], Command]:
     return click.option("--out", type=kind, help=what, required=not settings, **settings)
 
 
-def reuse_memory() -> None:
-    from cache.devices import keep_freed_memory
-
-    keep_freed_memory()
-
-
 @click.group(
     cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
 )
 @click.version_option(headlab.__version__)
 def main() -> None:
     """Few-shot image classification: embed the images once, then compare heads in seconds."""
+    keep_freed_memory()
 
 
 @main.command()
@@ -105,7 +101,6 @@ def demo(out: Path) -> None:
     """Run the whole pipeline on images made on the spot."""
     from headlab.workflows.demo import demo
 
-    reuse_memory()
     click.echo(demo(out))
 
 
@@ -123,7 +118,6 @@ def extract(data: str, backbone: str, out: Path, **options: Any) -> None:
     """Embed the images of DATA into a store."""
     from headlab.workflows.stage_one import extract
 
-    reuse_memory()
     extract(data, backbone, out, **options)
 
 
@@ -138,7 +132,6 @@ def train(data: str, backbone: str, out: Path, **options: Any) -> None:
     """Train a network on the base classes of DATA."""
     from headlab.workflows.stage_one import train
 
-    reuse_memory()
     train(data, backbone, out, **options)
 
 
@@ -242,7 +235,6 @@ def meta_train(store: str, head: str, out: Path, options: MetaTrainOptions) -> N
     """Meta-train a head on a store's base classes, and save it."""
     from headlab.metatraining.saving import meta_train
 
-    reuse_memory()
     click.echo(meta_train(store, head, out, options))
 
 
@@ -254,7 +246,6 @@ def lifelong(source: str, out: Path, options: LifelongOptions) -> None:
     """Add classes over time with Shot-Free, and score old and new."""
     from headlab.workflows.lifelong import lifelong
 
-    reuse_memory()
     click.echo(lifelong(source, out, options))
 
 
@@ -266,7 +257,6 @@ def fit(data: str, out: Path, options: FitOptions) -> None:
     """Make a classifier from class folders or a CSV of photos."""
     from headlab.workflows.fit import fit
 
-    reuse_memory()
     click.echo(fit(data, out, options))
 
 
@@ -279,7 +269,6 @@ def predict(model: Path, images: tuple[str, ...], out: Path, options: PredictOpt
     """Name the class of each image, given as files or folders."""
     from headlab.workflows.predict import predict
 
-    reuse_memory()
     click.echo(predict(model, images, out, options))
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import headlab
 from benchmarks.timing import machine, seconds
-from cache.devices import keep_freed_memory
+from cache.memory import keep_freed_memory
 from headlab.metatraining.loop import Loop
 from headlab.metatraining.tasks import TaskSource
 

@@ -1,11 +1,9 @@
 """What both stages need to know about the hardware. Importing this loads torch."""
 
-import ctypes
-import platform
-
 import torch
 
 from cache.errors import HeadlabError
+from cache.memory import keep_freed_memory  # noqa: F401
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -33,14 +31,3 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning large blocks to the kernel, only to fault them in again.
-
-    This changes the whole process, so only commands and benchmarks call it.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for setting in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(setting, 1 << 30)

@@ -65,6 +65,11 @@ def shortened(words):
         extra.pop("--steps", None)
     if words[0] == "lifelong" and "--backbone" not in words:
         extra.pop("--steps", None)
+    heads = [words[at + 1] for at, word in enumerate(words) if word == "--head"]
+    if heads and not any(
+        re.match("hypernet(:|$)|hypernet-paper|feat|shot-free|.*Projected", head) for head in heads
+    ):
+        extra.pop("--head-defaults", None)
     return [*words, *(word for pair in extra.items() for word in pair)]
 
 

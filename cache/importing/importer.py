@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from cache.draws.groups import group_numbers
 from cache.errors import HeadlabError, listing
 from cache.fingerprints import fingerprint
 from cache.importing.options import ImportOptions
@@ -116,8 +115,7 @@ def _parts(
         ids = own.get("ids") or [f"{name}/{row}" for row in range(len(rows))]
         if repeated := _repeated(ids):
             raise HeadlabError(f"{path} repeats the ids {listing(repeated)}.")
-        groups = group_numbers(own.get("groups", ()), ids)
-        items = replace(number_items(ids, own["labels"]), groups=groups)
+        items = number_items(ids, own["labels"], own.get("groups", ()))
         parts[name] = Part(path, features, np.array(rows), items)
     return parts
 

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cache.draws.sampler import Draw
+from cache.errors import HeadlabError
 from headlab.episodes.table import Change, Table
 from headlab.kernels import products
-from headlab.kernels.buffers import as_rows, pad
+from headlab.kernels.buffers import as_rows, pad, padded
 
 T = TypeVar("T")
 
@@ -155,6 +156,13 @@ class Batch:
 
     def project(self, weights: np.ndarray) -> np.ndarray:
         """`weights` [B, m, d] times the queries: [B, m, Q padded]."""
+        if (
+            weights.shape[::2] not in {(len(self), self.dim), (len(self), padded(self.dim))}
+            or weights.ndim != 3
+        ):
+            raise HeadlabError(  # the kernel checks no bounds
+                f"expected weights of shape [{len(self)}, ways, {self.dim}], but got {list(weights.shape)}."
+            )
         return self._times_queries(*as_rows(pad(weights)))
 
     def as_scores(self, by_class: np.ndarray) -> np.ndarray:

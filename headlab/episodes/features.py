@@ -75,6 +75,11 @@ class Features:
             class_names=[str(name) for name in present.tolist()],
             groups=None if groups is None else groups.astype(np.int64),
         )
+        for other in (base, validation):
+            if other is not None and other.dim != self.dim:
+                raise HeadlabError(
+                    f"The base or validation features have {other.dim} dimensions, and these {self.dim}."
+                )
         self.base, self.validation = base, validation
 
     @classmethod

@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from cache.errors import HeadlabError
 from headlab.contract.compiled import MeansHead
 from headlab.episodes.batch import Batch
 from headlab.episodes.features import Features
-from headlab.episodes.sampling import Episodes
 from headlab.episodes.table import ROWS_AT_ONCE, Table
 from headlab.heads.proto import Proto
 
@@ -16,12 +14,6 @@ class SimpleShot(MeansHead):
 
     name = "simpleshot"
     needs_base = True
-
-    def check(self, episodes: Episodes) -> None:
-        super().check(episodes)
-        base, dim = episodes.features.base, episodes.features.dim
-        if base is not None and base.dim != dim:
-            raise HeadlabError(f"The base features have {base.dim} dimensions, and these {dim}.")
 
     def prepare(self, base: Features | None, validation: Features | None) -> None:
         assert base is not None

@@ -8,7 +8,7 @@ from cache.errors import HeadlabError
 from cache.fingerprints import fingerprint
 from cache.progress import say
 from headlab.metatraining.loop import Loop
-from headlab.sweeps.cells import code_version
+from headlab.version import code_version
 
 
 def run_in(folder: Path, loop: Loop) -> None:

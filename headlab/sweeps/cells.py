@@ -1,12 +1,10 @@
 """Finished cells: one head on one set of episodes, under a key of all that decides its numbers."""
 
 import json
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-import headlab
 from cache import files
 from cache.errors import HeadlabError
 from cache.fingerprints import fingerprint
@@ -16,19 +14,6 @@ from headlab.stats.summary import Summary
 
 FORMAT = "headlab sweep cell"
 FORMAT_VERSION = 1
-
-
-@cache
-def code_version() -> str:
-    """Our version and our source text, which an edit changes even where the version stays."""
-    ours, ground = Path(headlab.__file__).parent, Path(files.__file__).parent
-    sources = [
-        path
-        for folder in (ours, ground / "draws")
-        for path in sorted(folder.rglob("*.py"))
-        if path.parent not in (ours / "report", ours / "workflows")
-    ]
-    return fingerprint(headlab.__version__, [path.read_bytes() for path in sources])
 
 
 class Cells:

@@ -20,9 +20,9 @@ from headlab.episodes.protocol import Protocol
 from headlab.episodes.sampling import Episodes
 from headlab.evaluation.record import Record
 from headlab.evaluation.scoring import MAX_BLOCK, HeadError, score
-from headlab.sweeps.cells import code_version
 from headlab.sweeps.running import Scorer
 from headlab.sweeps.trials import OnSupport
+from headlab.version import code_version
 
 CONNECT_SECONDS = 10
 RANGES_A_THREAD = 4  # enough to even out the load, and to lose little with a worker

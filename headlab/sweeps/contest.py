@@ -1,5 +1,6 @@
 """One setting of a sweep: which cells it needs, and the comparison that they make."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -8,16 +9,17 @@ import numpy as np
 
 from cache.errors import HeadlabError
 from cache.fingerprints import fingerprint
-from headlab.contract.head import Head
+from headlab.contract.head import Head, Setting
 from headlab.episodes.sampling import Episodes
 from headlab.evaluation.preparing import check
 from headlab.evaluation.result import ci95
 from headlab.stats.results import Comparison, Heading
 from headlab.stats.rows import Entry, Row
-from headlab.sweeps.cells import Cells, code_version
+from headlab.sweeps.cells import Cells
 from headlab.sweeps.contenders import Contender
 from headlab.sweeps.options import SweepOptions
 from headlab.sweeps.trials import OnSupport, on_validation, unbalanced
+from headlab.version import code_version
 
 
 @dataclass
@@ -149,7 +151,8 @@ class Contest:
         return fingerprint(code_version(), identity, prepared_for, trial.fingerprint)
 
     def _entry(self, contender: Contender, keys: dict[str, list[str]], cells: Cells) -> Entry:
-        head = contender.head
+        head = copy.copy(contender.head)
+        head.setting = Setting(self.episodes.protocol)  # the views read may follow the shots
         facts = self._setting() | {
             "head": head.label,
             "grid": contender.grid,

@@ -19,13 +19,14 @@ from headlab.evaluation.scoring import score
 from headlab.report.page import write_report
 from headlab.report.scene import Scene
 from headlab.stats.results import Comparison, Results
-from headlab.sweeps.cells import KeptCells, code_version
+from headlab.sweeps.cells import KeptCells
 from headlab.sweeps.config import resolve
 from headlab.sweeps.contenders import contenders_of, listed
 from headlab.sweeps.contest import Contest
 from headlab.sweeps.folder import opening, write_results
 from headlab.sweeps.options import SweepOptions
 from headlab.sweeps.running import Scorer, run
+from headlab.version import code_version
 
 Location = str | os.PathLike[str]
 

@@ -168,3 +168,12 @@ def test_a_batch_gives_the_augmented_views_of_its_support(episodes):
     _, batch, _ = next(batches_of(draw, features.table, features.table))
     expected = features.augmented(2)[:, draw.support].transpose(1, 2, 0, 3)
     np.testing.assert_array_equal(batch.support_views(2), expected)
+
+
+def test_weights_of_the_wrong_width_never_reach_the_kernel(episodes):
+    class Wide(headlab.LinearHead):
+        def weights(self, batch):
+            return np.ones((len(batch), 5, batch.dim + 1)), np.zeros((len(batch), 5))
+
+    with pytest.raises(HeadlabError, match=r"expected weights of shape \[1, ways, 32\]"):
+        evaluate(Wide, episodes)

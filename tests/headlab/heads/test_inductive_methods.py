@@ -164,6 +164,6 @@ def test_easy_averages_the_views_first(views):
 def test_centring_refuses_missing_or_foreign_base_classes(spec):
     views = np.r_[features().embeddings[None], features().augmented()]
     for base, message in ((None, "needs base classes"), (features(8).base, "8 dimensions")):
-        novel = headlab.Features(views, features().labels, base=base)
         with pytest.raises(headlab.HeadlabError, match=message):
+            novel = headlab.Features(views, features().labels, base=base)
             headlab.evaluate(spec, headlab.sample_episodes(novel, episodes=2))
