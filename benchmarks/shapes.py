@@ -1,4 +1,4 @@
-"""The Numba heads at sizes far from the usual ones, on made-up features: python -m benchmarks.shapes"""
+"""The Numba heads at unusual sizes, on made-up features: python -m benchmarks.shapes"""
 
 import click
 import numpy as np
@@ -26,7 +26,7 @@ VIEWS = 20
 
 
 def made_up_features(dim: int, classes: int, each: int, views: int = 0) -> headlab.Features:
-    """Overlapping classes of uneven size, with a shared offset and a falling spectrum, like real ones."""
+    """Overlapping classes of uneven size, with a shared offset and a falling spectrum."""
     random = np.random.default_rng(0)
     labels = np.repeat(np.arange(classes), each + random.integers(each // 2 + 1, size=classes))
     spectrum = (1 + np.arange(dim, dtype=np.float32)) ** -0.35

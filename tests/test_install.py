@@ -54,7 +54,8 @@ def test_a_sweep_runs_beside_a_user_s_cache_folder_and_backbone_module(installed
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache" / "features.bin").touch()
     (tmp_path / "backbone.py").write_text("raise SystemExit('the wrong backbone was imported')")
-    code = f"import headlab; headlab.sweep_heads({str(store)!r}, 'out', ['cosine'], episodes=20); print(headlab.__file__)"
+    sweep = f"headlab.sweep_heads({str(store)!r}, 'out', ['cosine'], episodes=20)"
+    code = f"import headlab; {sweep}; print(headlab.__file__)"
     done = python(code, tmp_path, installed)
     assert done.stdout.startswith(str(installed)), done.stderr
     assert (tmp_path / "out" / "results.csv").exists()

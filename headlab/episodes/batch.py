@@ -161,7 +161,8 @@ class Batch:
             or weights.ndim != 3
         ):
             raise HeadlabError(  # the kernel checks no bounds
-                f"expected weights of shape [{len(self)}, ways, {self.dim}], but got {list(weights.shape)}."
+                f"expected weights of shape [{len(self)}, ways, {self.dim}], "
+                f"but got {list(weights.shape)}."
             )
         return self._times_queries(*as_rows(pad(weights)))
 

@@ -78,7 +78,8 @@ class Features:
         for other in (base, validation):
             if other is not None and other.dim != self.dim:
                 raise HeadlabError(
-                    f"The base or validation features have {other.dim} dimensions, and these {self.dim}."
+                    f"The base or validation features have {other.dim} dimensions, "
+                    f"and these {self.dim}."
                 )
         self.base, self.validation = base, validation
 

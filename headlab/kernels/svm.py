@@ -56,7 +56,7 @@ def _fit_normals(
 def fit_normals(
     table: ndarray, rows: ndarray, bounds: ndarray, c: float
 ) -> tuple[ndarray, ndarray, bool]:
-    """`gram`, `fit_pairs` and `blend_pairs`, an episode at a time so that its rows stay in cache."""
+    """`gram`, `fit_pairs` and `blend_pairs`, an episode at a time to stay in cache."""
     episodes, samples, ways = *rows.shape, bounds.shape[1] - 1
     normals = buffer(episodes, ways * (ways - 1) // 2, table.shape[1])
     intercepts = np.empty(normals.shape[:2], np.float32)
