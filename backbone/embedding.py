@@ -40,7 +40,7 @@ class Embedder:
         self.dim, self.layout = backbone.dim, backbone.layout()
         network: Any = _for_inference(backbone, self.hardware.dtype)
         network.to(self.hardware.device, memory_format=self.layout)
-        self.network = torch.compile(network) if compiled else network
+        self.network = self.hardware.compiled(network) if compiled else network
         images, pixels = GPU_BATCH if self.hardware.on_gpu else CPU_BATCH
         self.batch_size = max(1, min(images, pixels // self.viewer.size**2))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,10 @@ from backbone.data.imageset import ImageSet
 from backbone.embedding import Embedder
 from backbone.hardware import Hardware
 from backbone.networks.model import Backbone
+from backbone.networks.seen import seen_classes
 from backbone.options import RunOptions
-from cache.errors import HeadlabError
+from cache.errors import HeadlabError, listing
+from cache.fingerprints import fingerprint
 from cache.layout import SPLITS, Block, Provenance
 from cache.progress import progress
 from cache.writer import BlockWriter, writing
@@ -29,21 +31,21 @@ def extract_store(
     """Fill or resume the store `out` with each image's clean view and `views` augmented ones."""
     hardware = Hardware.shared(run)
     viewer = viewer_for(data, backbone, views, run)
-    opened: AbstractContextManager[list[Block]] = (
-        writing(
-            out,
-            {name: split.items for name, split in data.splits.items()},
-            views=views + 1,
-            dim=backbone.dim,
-            provenance=_provenance(data, backbone, _settings(viewer, views, run.seed, hardware)),
-            extras=_extras(data, backbone),
-            overwrite=run.overwrite,
-        )
-        if hardware.leads
-        else nullcontext([])
+    settings = _settings(viewer, views, run.seed, hardware)
+    provenance = _provenance(data, backbone, settings, _not_novel(data, backbone, hardware))
+    hardware.require_alike(fingerprint(provenance.backbone_fingerprint, data.fingerprint, settings))
+    opening = writing(
+        out,
+        {name: split.items for name, split in data.splits.items()},
+        views=views + 1,
+        dim=backbone.dim,
+        provenance=provenance,
+        extras=_extras(data, backbone),
+        overwrite=run.overwrite,
     )
-    with opened as missing:
-        blocks = hardware.from_leader(missing)[hardware.rank :: hardware.processes]
+    with ExitStack() as held:
+        missing = hardware.by_leader(lambda: held.enter_context(opening))
+        blocks = missing[hardware.rank :: hardware.processes]
         if blocks:
             total = (views + 1) * sum(block.stop - block.start for block in blocks)
             compiled = hardware.compiles(total >= COMPILING_PAYS_FROM)
@@ -97,7 +99,25 @@ def _settings(viewer: Viewer, views: int, seed: int, hardware: Hardware) -> dict
     return settings | varying if views else settings
 
 
-def _provenance(data: ImageSet, backbone: Backbone, settings: dict[str, Any]) -> Provenance:
+def _not_novel(data: ImageSet, backbone: Backbone, hardware: Hardware) -> list[str]:
+    """The validation and test classes that stage two must refuse, by their names in `data`."""
+    found = []
+    for split in (name for name in data.splits if name != "train"):
+        if seen := seen_classes(backbone.history, data, split):
+            named = set(seen) <= set(backbone.history.trained_classes)
+            hardware.say(
+                f"The backbone {'was' if named else 'may have been'} trained on {len(seen)} "
+                f"classes of the {split} split ({listing(seen)})"
+                f"{'' if named else ', since it saw their images under other names or numbers'}. "
+                "Scoring that split will need --allow-seen."
+            )
+            found += seen
+    return found
+
+
+def _provenance(
+    data: ImageSet, backbone: Backbone, settings: dict[str, Any], not_novel: list[str]
+) -> Provenance:
     history = backbone.history
     notes: dict[str, Any] = {"data": data.description}
     if history.training:
@@ -112,7 +132,7 @@ def _provenance(data: ImageSet, backbone: Backbone, settings: dict[str, Any]) ->
         content_fingerprint=data.fingerprint,
         settings=settings,
         pretraining=history.pretraining,
-        trained_classes=history.trained_classes,
+        trained_classes=list(dict.fromkeys([*history.trained_classes, *not_novel])),
         notes=notes,
     )
 

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -65,6 +65,26 @@ class Hardware:
     def compiles(self, long_run: bool) -> bool:
         return self.compile == "on" or (self.compile == "auto" and self.on_gpu and long_run)
 
+    def compiled(self, function: Callable[..., T], **settings: Any) -> Callable[..., T]:
+        """`torch.compile`, which needs a C compiler and Triton. Without them `auto` goes on."""
+        from torch._dynamo.exc import TorchDynamoException
+
+        current = torch.compile(function, **settings)
+
+        def call(*arguments: Any) -> T:
+            nonlocal current
+            try:
+                return current(*arguments)
+            except TorchDynamoException as error:
+                cause = f"torch.compile failed here ({str(error).strip().partition(chr(10))[0]})."
+                if self.compile == "on":
+                    raise HeadlabError(f"{cause} Give --compile off.") from None
+                self.say(f"{cause} Going on without it.")
+                current = function
+                return function(*arguments)
+
+        return call
+
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "float32":
             return torch.autocast(self.device.type, enabled=False)
@@ -116,6 +136,29 @@ class Hardware:
         if self.processes > 1:
             distributed.broadcast_object_list(box)
         return box[0]
+
+    def by_leader(self, work: Callable[[], T]) -> T:
+        """What `work` returns in the leader. If it refuses, every process stops with its cause."""
+        if self.processes == 1:
+            return work()
+        try:
+            outcome: Any = work() if self.leads else None
+        except (HeadlabError, OSError) as error:
+            outcome = HeadlabError(str(error))
+        if isinstance(outcome := self.from_leader(outcome), HeadlabError):
+            raise outcome
+        return outcome
+
+    def require_alike(self, fingerprint: str) -> None:
+        """Processes that differ would average, or write to one store, unrelated numbers."""
+        if self.processes > 1:
+            found = [""] * self.processes
+            distributed.all_gather_object(found, fingerprint)
+            if len(set(found)) > 1:
+                raise HeadlabError(
+                    "The processes differ in their weights, images or precision. Call "
+                    "torch.manual_seed before making a module of your own, or give --precision."
+                )
 
     def wait_for_all(self) -> None:
         if self.processes > 1:

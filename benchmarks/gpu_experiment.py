@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from tabulate import tabulate
 
@@ -38,7 +39,7 @@ def pieces(data: Path, out: Path, miniature: bool) -> dict[str, list[object]]:
         "train": ["cli.py", "train", data, "--backbone", "resnet12", "--out", network, *device],
         "extract": ["cli.py", "extract", data, "--backbone", network, "--out", store, *device],
         "sweep": ["cli.py", "sweep-heads", store, "--out", out / "results", *device],
-        "precision": [*measure, "precision", data, "--backbone", network, *device],
+        "precision": [*measure, "precision", data, "--backbone", network, "--views", 5, *device],
     }
     smaller = {
         "tests": "tests/backbone/test_gpu.py",
@@ -46,7 +47,7 @@ def pieces(data: Path, out: Path, miniature: bool) -> dict[str, list[object]]:
         "train": "--steps 4 --batch-size 4 --image-size 16",
         "extract": "--views 1",
         "sweep": "--episodes 50 --head cosine --head lr-aug --head hypernet:steps=2",
-        "precision": "",
+        "precision": "--views 0",
     }
     return {
         name: words + (smaller[name].split() if miniature else []) for name, words in full.items()
@@ -92,7 +93,7 @@ def experiment(data: Path, out: Path, minutes: float, miniature: bool) -> int:
     request = {"format": FORMAT, "format_version": 1, "data": str(data), "miniature": miniature}
     with owning(out, MARKER, FORMAT):
         begun = (out / MARKER).exists()
-        state = (
+        state: dict[str, Any] = (
             read_versioned(out / MARKER, FORMAT, 1)
             if begun
             else request | {"done": [], "seconds": {}}

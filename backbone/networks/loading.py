@@ -30,6 +30,22 @@ def is_architecture(source: Source) -> bool:
     return isinstance(source, str) and source in ARCHITECTURES
 
 
+def check_source(source: Source) -> None:
+    """Refuse a name that stands for no backbone, without loading any."""
+    if isinstance(source, nn.Module | Backbone) or is_architecture(source):
+        return
+    name = os.fspath(source)
+    if name.startswith(TIMM):
+        from backbone.networks.pretrained import settings_of
+
+        settings_of(name.removeprefix(TIMM))
+    elif not (name and Path(name).expanduser().exists()):
+        raise HeadlabError(
+            f"There is no backbone {name!r}. Give an architecture ({listing(ARCHITECTURES)}), "
+            "timm:NAME, or the path of a checkpoint."
+        )
+
+
 def load_backbone(
     source: Source,
     image_size: int | None = None,
@@ -45,6 +61,7 @@ def load_backbone(
         return _resized(source, image_size)
     if isinstance(source, nn.Module):
         return wrap_module(source, _module_preprocessing(source, image_size, data))
+    check_source(source)
     name, path = os.fspath(source), Path(source).expanduser()
     if name.startswith(TIMM):
         from backbone.networks.pretrained import load_pretrained
@@ -56,14 +73,9 @@ def load_backbone(
         )
     if path.is_file() and path.name not in (MARKER, WEIGHTS):
         return _load_foreign(path, image_size, data)
-    if path.exists():
-        folder = path if path.is_dir() else path.parent
-        own = None if module is None else _flattened(module)
-        return _resized(read_backbone(folder, own), image_size)
-    raise HeadlabError(
-        f"There is no backbone {name!r}. Give an architecture ({listing(ARCHITECTURES)}), "
-        "timm:NAME, or the path of a checkpoint."
-    )
+    folder = path if path.is_dir() else path.parent
+    own = None if module is None else _flattened(module)
+    return _resized(read_backbone(folder, own), image_size)
 
 
 def new_backbone(architecture: str, preprocessing: Preprocessing) -> Backbone:

@@ -23,7 +23,7 @@ CORPORA = {
 
 
 def load_pretrained(name: str, size: int | None) -> Backbone:
-    settings = _settings(name)
+    settings = settings_of(name)
     if not settings.has_weights:
         raise HeadlabError(f"timm has no pretrained weights for {name}.")
     name = f"{name.partition('.')[0]}.{settings.tag}" if settings.tag else name
@@ -40,7 +40,7 @@ def load_pretrained(name: str, size: int | None) -> Backbone:
 
 def create(name: str, size: int, pretrained: bool) -> nn.Module:
     """The model without its classifier."""
-    sized: dict[str, Any] = {"img_size": size} if _settings(name).fixed_input_size else {}
+    sized: dict[str, Any] = {"img_size": size} if settings_of(name).fixed_input_size else {}
     try:
         return timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
     except Exception as error:  # the hub's client has errors of its own, and models assert
@@ -57,7 +57,7 @@ def preprocessing_of(settings: dict[str, Any], size: int | None) -> Preprocessin
     return Preprocessing(geometry, tuple(settings["mean"]), tuple(settings["std"]), "resized-crop")
 
 
-def _settings(name: str) -> Any:
+def settings_of(name: str) -> Any:
     architecture = name.partition(".")[0]
     if not timm.is_model(architecture):
         raise unknown("timm model", architecture, timm.list_models())

@@ -23,7 +23,9 @@ def claim(out: Path, untrained: Backbone, overwrite: bool) -> bool:
             raise
         found = None
     ours = found is not None and found.history.training == run.training
-    if found and not ours and not overwrite:
+    # A run that stopped before its first checkpoint left nothing to lose.
+    saved_work = found is not None and (found.state != "training" or checkpoint.exists())
+    if found and saved_work and not ours and not overwrite:
         raise HeadlabError(
             f"{out} holds a network that differs in {_differences(found.history, run)}. "
             "Give another --out, or --overwrite to replace it."
@@ -52,6 +54,9 @@ def _differences(before: History, now: History) -> str:
     changed = [
         name
         for name, value in now.plan.items()
-        if name != "best_step" and fingerprint(before.plan.get(name, value)) != fingerprint(value)
+        if name not in ("best_step", "stretch")
+        and fingerprint(before.plan.get(name, value)) != fingerprint(value)
     ]
+    if "recipe" in changed:  # the rest follows from that
+        return f"its recipe, {before.plan['recipe']}"
     return listing(changed) or "its images, its size or its starting point"

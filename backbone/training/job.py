@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -57,7 +57,9 @@ class Training:
     ) -> None:
         self.data, self.seed, self.overwrite = data, run.seed, run.overwrite
         named = [each for each in (source, options.teacher) if isinstance(each, str | Path)]
-        self.origins = [Path(each).resolve() for each in named if not is_architecture(each)]
+        self.origins = [
+            Path(each).expanduser().resolve() for each in named if not is_architecture(each)
+        ]
         self.hardware = Hardware.shared(run)
         with self.hardware.seeded(batches.WEIGHTS, run.seed):
             self.given = gather_ingredients(data, source, run, options, self.hardware, make_head)
@@ -86,8 +88,10 @@ class Training:
                 f"{out} holds the network that this run starts from. Give another --out."
             )
         untrained = self._described(Log(self.fingerprint))
-        with owning(out, MARKER, FORMAT) if hardware.leads else nullcontext():
-            if not hardware.from_leader(hardware.leads and claim(out, untrained, self.overwrite)):
+        hardware.require_alike(self.fingerprint)
+        with ExitStack() as held:
+            hardware.by_leader(lambda: held.enter_context(owning(out, MARKER, FORMAT)))
+            if not hardware.by_leader(lambda: claim(out, untrained, self.overwrite)):
                 with hardware.working(), hardware.seeded(self.seed):
                     self._train(out, validate)
             hardware.wait_for_all()
@@ -130,21 +134,23 @@ class Training:
         try:
             loop.run(source, self.seed, self._validation(validate))
         except Diverged as cause:
-            kept = "It had no checkpoint yet."
-            if hardware.leads and loop.fall_back():
-                self._publish(loop, out, "diverged")
-                kept = f"{out} keeps the last good checkpoint, of step {loop.log.best_step:,}."
-            hardware.wait_for_all()
-            raise HeadlabError(
-                f"Training diverged: {cause}. {kept} Try a lower --learning-rate, with "
-                "another --out or --overwrite."
-            ) from None
+            advice = hardware.by_leader(lambda: self._salvage(loop, out))
+            raise HeadlabError(f"Training diverged: {cause}. {advice}") from None
         finally:
             base.release()
         self._publish(loop, out, "finished")
         if hardware.leads:
             loop.checkpoint.unlink(missing_ok=True)
         hardware.say(f"Kept the network of step {loop.log.best_step:,} in {out}.")
+
+    def _salvage(self, loop: Loop, out: Path) -> str:
+        if not loop.fall_back():
+            return "It had no checkpoint yet. Try a lower --learning-rate."
+        self._publish(loop, out, "diverged")
+        return (
+            f"{out} keeps the last good checkpoint, of step {loop.log.best_step:,}. Try a lower "
+            "--learning-rate, with another --out or --overwrite."
+        )
 
     def _validation(self, validate: Validation | None) -> Callable[[], Scores]:
         split = self.data.splits.get("val")

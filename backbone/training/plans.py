@@ -109,12 +109,18 @@ PRESETS: dict[str, dict[str, Plan]] = {
 }
 
 
+def check_schedule(options: TrainOptions) -> None:
+    if options.epochs and options.steps:
+        raise HeadlabError("Give --epochs or --steps, not both.")
+    if options.preset not in (None, *PRESETS[options.recipe]):
+        raise unknown(f"{options.recipe} preset", str(options.preset), PRESETS[options.recipe])
+
+
 def make_plan(
     options: TrainOptions, base: Items, benchmark: str | None, architecture: str | None
 ) -> Plan:
     """The preset with the user's changes, scaled to the length that was asked for."""
-    if options.epochs and options.steps:
-        raise HeadlabError("Give --epochs or --steps, not both.")
+    check_schedule(options)
     preset = _preset(options, benchmark, architecture)
     named = ("optimizer", "schedule", "learning_rate", "weight_decay", "batch_size", "validations")
     changes = {name: getattr(options, name) for name in named}
@@ -143,8 +149,6 @@ def make_plan(
 def _preset(options: TrainOptions, benchmark: str | None, architecture: str | None) -> Plan:
     presets = PRESETS[options.recipe]
     if options.preset is not None:
-        if options.preset not in presets:
-            raise unknown(f"{options.recipe} preset", options.preset, presets)
         return presets[options.preset]
     hints = options.train_head, benchmark, "shot-free-adam" if architecture == "conv4" else None
     return presets[next(name for name in (*hints, *presets) if name and name in presets)]

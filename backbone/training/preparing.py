@@ -9,6 +9,7 @@ from backbone.hardware import Hardware
 from backbone.networks.architectures import lifted
 from backbone.networks.loading import (
     Source,
+    check_source,
     is_architecture,
     load_backbone,
     new_backbone,
@@ -21,7 +22,7 @@ from backbone.recipes.classifying import Rotation, Supervised
 from backbone.recipes.distilling import Distill, Skd
 from backbone.recipes.episodic import Episodic
 from backbone.recipes.shot_free import ShotFree
-from backbone.training.plans import EPISODIC, make_plan
+from backbone.training.plans import EPISODIC, check_schedule, make_plan
 from cache.errors import HeadlabError, listing
 
 RECIPES: dict[str, type[Recipe]] = {
@@ -45,6 +46,22 @@ READ_BY = {
 }
 
 
+def check_request(source: Source, options: TrainOptions) -> None:
+    """Refuse what can be refused before the images are read."""
+    check_source(source)
+    check_schedule(options)
+    for name, recipes in READ_BY.items():
+        if options.recipe not in recipes and getattr(options, name) != getattr(TrainOptions, name):
+            raise HeadlabError(
+                f"--{name.replace('_', '-')} belongs to --recipe {' or '.join(recipes)}, "
+                f"but the recipe is {options.recipe}."
+            )
+    if options.teacher is not None:
+        check_source(options.teacher)
+    elif options.recipe in READ_BY["teacher"] and is_architecture(source):
+        raise HeadlabError(f"The {options.recipe} recipe needs --teacher, a trained checkpoint.")
+
+
 def gather_ingredients(
     data: ImageSet,
     source: Source,
@@ -54,7 +71,8 @@ def gather_ingredients(
     make_head: HeadMaker | None,
 ) -> Ingredients:
     """Fresh weights come from torch's generator, which the caller seeds."""
-    _check_request(data, options)
+    check_request(source, options)
+    _check_data(data, options)
     base = data.splits["train"].items
     teacher = _teacher(data, source, run, options)
     backbone = _starting_point(data, source, run, options, teacher)
@@ -86,7 +104,7 @@ def training_viewer(given: Ingredients, data: ImageSet, run: RunOptions) -> View
     return Viewer(preprocessing, augmentation, data.side)
 
 
-def _check_request(data: ImageSet, options: TrainOptions) -> None:
+def _check_data(data: ImageSet, options: TrainOptions) -> None:
     if "train" not in data.splits:
         raise HeadlabError(
             f"Training needs a train split, but the data has only {listing(data.splits)}. Split it "
@@ -99,12 +117,6 @@ def _check_request(data: ImageSet, options: TrainOptions) -> None:
             f"The {options.recipe} recipe turns images, which changes a character's class. "
             "Use --recipe episodic, shot-free or supervised."
         )
-    for name, recipes in READ_BY.items():
-        if options.recipe not in recipes and getattr(options, name) != getattr(TrainOptions, name):
-            raise HeadlabError(
-                f"--{name.replace('_', '-')} belongs to --recipe {' or '.join(recipes)}, "
-                f"but the recipe is {options.recipe}."
-            )
 
 
 def _teacher(
@@ -112,8 +124,6 @@ def _teacher(
 ) -> Backbone | None:
     if options.recipe not in READ_BY["teacher"]:
         return None
-    if options.teacher is None and is_architecture(source):
-        raise HeadlabError(f"The {options.recipe} recipe needs --teacher, a trained checkpoint.")
     teacher = load_backbone(options.teacher or source, run.image_size, data=data)
     if not {"classifier.weight", "classifier.bias"} <= set(teacher.beside):
         raise HeadlabError(

@@ -28,14 +28,16 @@ class Stepper:
                 layer.eval()
         self.dropblocks = [layer for layer in recipe.modules() if isinstance(layer, DropBlock)]
         self.parameters = {name: p for name, p in recipe.named_parameters() if p.requires_grad}
-        self.optimizer = self._optimizer()
         self.scaler = torch.amp.GradScaler(
             device.type, enabled=self.hardware.precision == "float16"
         )
+        self.optimizer = self._optimizer()
         self.compiled = self.hardware.compiles(self.plan.steps >= COMPILING_PAYS_FROM)
         # On a GPU this mode also replays the step as CUDA graphs.
         mode = "reduce-overhead" if self.hardware.on_gpu else None
-        self.objective: Any = torch.compile(self.loss, mode=mode) if self.compiled else self.loss
+        self.objective: Any = self.loss
+        if self.compiled:
+            self.objective = self.hardware.compiled(self.loss, mode=mode, dynamic=False)
 
     def loss(self, pixels: Tensor, draws: Tensor, labels: Tensor) -> Tensor:
         return self.recipe(self.viewer(pixels, draws), labels)
@@ -87,4 +89,8 @@ class Stepper:
         settings: dict[str, Any] = {"lr": plan.learning_rate, "fused": True}
         if plan.optimizer == "adam":
             return torch.optim.Adam(list(groups.values()), **settings)
-        return torch.optim.SGD(list(groups.values()), momentum=0.9, nesterov=True, **settings)
+        sgd = torch.optim.SGD(list(groups.values()), momentum=0.9, nesterov=True, **settings)
+        # Fused SGD leaves its momentum uninitialised if loss scaling skips the first step.
+        for parameter in self.parameters.values() if self.scaler.is_enabled() else ():
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return sgd

@@ -16,7 +16,8 @@ from backbone.networks.model import Backbone
 from backbone.options import ExtractOptions, RunOptions, TrainOptions
 from backbone.recipes.base import HeadMaker
 from backbone.training.job import Training
-from cache.errors import HeadlabError, listing
+from backbone.training.preparing import check_request
+from cache.errors import HeadlabError
 from cache.store import Store
 from cache.writer import check_destination
 
@@ -40,6 +41,7 @@ def train(
     the embedding's width.
     """
     Hardware.shared(run)  # a missing GPU shows before the images are read
+    check_request(backbone, training)
     make_head = _head_maker(training, head)
     return _run(Training(_opened(data, source), backbone, run, training, make_head), Path(out))
 
@@ -55,7 +57,8 @@ def extract(
 ) -> Store:
     """Embed the images into the store `out`. An architecture is first trained, beside the store."""
     hardware, store = Hardware.shared(run), Path(out)
-    existing = check_destination(store) if hardware.leads else None
+    existing = hardware.by_leader(lambda: check_destination(store))
+    check_request(backbone, training if is_architecture(backbone) else TRAINING)
     if training != TRAINING and not is_architecture(backbone):
         raise HeadlabError(
             "extract only embeds with a trained backbone, and takes no training options then. "
@@ -74,7 +77,6 @@ def extract(
         trained = _run(job, network_beside(store))
     else:
         trained = load_backbone(backbone, run.image_size, data=images)
-    _tell_of_seen_classes(images, trained, hardware)
     extract_store(images, trained, store, extraction.views, run)
     hardware.say(f"{store}: {images.description}, {trained.dim} dimensions.")
     return Store(store)
@@ -114,13 +116,3 @@ def _head_maker(training: TrainOptions, head: Head | None) -> HeadMaker | None:
 
         return FeatNetwork
     return None
-
-
-def _tell_of_seen_classes(images: ImageSet, backbone: Backbone, hardware: Hardware) -> None:
-    for name, split in images.splits.items():
-        seen = sorted(set(split.items.class_names) & set(backbone.history.trained_classes))
-        if seen and name != "train":
-            hardware.say(
-                f"The backbone was trained on {len(seen)} classes of the {name} split "
-                f"({listing(seen)}). Scoring that split will need --allow-seen."
-            )

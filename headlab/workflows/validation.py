@@ -53,7 +53,7 @@ class FewShotValidation:
 def _accuracy(head: nn.Module | None, episodes: Episodes) -> float:
     if head is None:
         return float(evaluate("cosine", episodes).accuracy)
-    device = next(head.parameters(), torch.empty(0)).device
+    device = [*head.parameters(), *head.buffers(), torch.empty(0)][0].device
     table = torch.tensor(episodes.features.embeddings, device=device)
     arrays = episodes.support, episodes.support_labels, episodes.query, episodes.query_labels
     blocks = (torch.tensor(array, device=device).long().split(EPISODES_AT_ONCE) for array in arrays)

@@ -202,9 +202,41 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_network(
     assert load_backbone(tmp_path).history.plan["best_step"] == kept
 
 
-def test_a_huge_learning_rate_diverges(tmp_path):
-    with pytest.raises(HeadlabError, match="diverged"):
+def test_a_run_that_diverges_at_once_can_be_retried_at_a_lower_rate(tmp_path):
+    with pytest.raises(HeadlabError, match="diverged.*no checkpoint yet"):
         train(DATA, "conv4", tmp_path, **options(learning_rate=1e6))
+    assert train(DATA, "conv4", tmp_path, **options()).history.curve
+
+
+def test_an_unfinished_run_with_a_checkpoint_is_not_replaced_unasked(tmp_path, monkeypatch):
+    break_step(monkeypatch, 4, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train(DATA, toy_network(), tmp_path, **options())
+    with pytest.raises(HeadlabError, match="differs in its recipe, rotation"):
+        train(DATA, toy_network(), tmp_path, **options(recipe="shot-free"))
+
+
+def test_the_starting_network_is_not_overwritten_when_named_from_home(teacher, monkeypatch):
+    monkeypatch.setenv("HOME", str(teacher.parent))
+    with pytest.raises(HeadlabError, match="starts from"):
+        train(DATA, f"~/{teacher.name}", teacher, **options(overwrite=True))
+
+
+@pytest.mark.parametrize("command", [train, extract])
+@pytest.mark.parametrize(
+    ("source", "values", "message"),
+    [
+        ("ResNet12", None, "no backbone"),
+        ("conv4", {"preset": "fast"}, "Unknown rotation preset"),
+        ("conv4", {"dropout": 0.3}, "belongs to --recipe shot-free"),
+        ("conv4", {"recipe": "distill", "teacher": "absent"}, "no backbone 'absent'"),
+    ],
+)
+def test_slips_are_refused_before_the_images_are_read(command, source, values, message, tmp_path):
+    with pytest.raises(HeadlabError, match=message):
+        command(
+            tmp_path / "unread", source, tmp_path / "out", **options(**values) if values else {}
+        )
 
 
 def test_a_finished_network_is_kept_refused_replaced_or_repaired(tmp_path, capsys):
