@@ -1,5 +1,7 @@
 """What people run today, each at its best setting. All return seconds for one episode."""
 
+import warnings
+
 import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
@@ -27,6 +29,7 @@ def numpy_sampling(episodes: headlab.Episodes, budget: float) -> float:
 
 
 def sklearn_loop(head: str, episodes: headlab.Episodes, budget: float, most_views: int) -> float:
+    warnings.filterwarnings("ignore", "The number of unique classes")
     features = episodes.features
     views = features.augmented(min(most_views, features.views)) if head.endswith("-aug") else None
 

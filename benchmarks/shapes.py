@@ -56,7 +56,7 @@ def time_shape(dim: int, ways: int, shots: int, heads: tuple[str, ...], budget: 
 
         pace = min(ours(2) for _ in range(1 if ways * shots > 5000 else 2))
         count = int(np.clip(4 * budget / pace, 2, 10_000))
-        pace = ours(count) if count > 2 else pace
+        pace = min(ours(count) for _ in range(3 if count == 10_000 else 1)) if count > 2 else pace
         episodes = headlab.sample_episodes(features, ways, shots, episodes=count)
         ratio = baseline(head, episodes, budget, VIEWS)[1] / pace
         cells.append(f"{ratio:.1f} ({pace * count / floor(head, episodes, VIEWS):.1f})")

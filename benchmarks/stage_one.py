@@ -36,7 +36,8 @@ from backbone.options import ExtractOptions, RunOptions, TrainOptions
 from backbone.training.batches import Batches
 from backbone.training.job import Training
 from backbone.training.stepping import Stepper
-from cache.devices import choose_device, keep_freed_memory
+from cache.devices import choose_device
+from cache.memory import keep_freed_memory
 from headlab.workflows.stage_one import extract
 
 Work = Callable[[], int]  # does a little, and returns how many images went through the network

@@ -3,7 +3,6 @@
 import torch
 
 from cache.errors import HeadlabError
-from cache.memory import keep_freed_memory  # noqa: F401
 
 
 def choose_device(name: str = "auto") -> torch.device:

@@ -3,14 +3,17 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from filelock import FileLock, Timeout
 
 from cache.errors import HeadlabError
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -45,6 +48,24 @@ def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
         raise HeadlabError(f"{path} is damaged: {error}") from None
     check_format(content, path.parent, kind, version)
     return content
+
+
+def read_typed(path: Path, kind: str, version: int, shape: type[T]) -> T:
+    """`read_versioned`, as the dataclass `shape`."""
+    try:
+        return msgspec.convert(read_versioned(path, kind, version), shape)
+    except msgspec.ValidationError as error:
+        raise HeadlabError(f"{path} is damaged: {error}.") from None
+
+
+def claimable(marker: Path, read: Callable[[Path], T], overwrite: bool) -> T | None:
+    """What `read` finds in the marker's folder. With `overwrite`, damage counts as none."""
+    try:
+        return read(marker.parent) if marker.exists() else None
+    except HeadlabError:
+        if overwrite:
+            return None
+        raise
 
 
 def check_format(content: Any, where: object, kind: str, version: int) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from backbone.networks.architectures import Blueprint
 from backbone.networks.model import Backbone, History, Preprocessing
 from cache.errors import HeadlabError
-from cache.files import read_versioned, write_json
+from cache.files import read_typed, write_json
 from cache.fingerprints import fingerprint
 from cache.progress import say
 from cache.tensors import (
@@ -55,11 +55,7 @@ def save_backbone(backbone: Backbone, folder: Path, state: State = "finished") -
 
 
 def read_description(folder: Path) -> Description:
-    content = read_versioned(folder / MARKER, FORMAT, FORMAT_VERSION)
-    try:
-        return msgspec.convert(content, Description)
-    except msgspec.ValidationError as error:
-        raise HeadlabError(f"{folder / MARKER} is damaged: {error}.") from None
+    return read_typed(folder / MARKER, FORMAT, FORMAT_VERSION, Description)
 
 
 def read_backbone(folder: Path, module: nn.Module | None = None) -> Backbone:

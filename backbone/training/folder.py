@@ -7,6 +7,7 @@ from backbone.networks.model import Backbone, History
 from backbone.networks.saving import MARKER, WEIGHTS, read_description, read_weights, save_backbone
 from backbone.training.loop import read_checkpoint
 from cache.errors import HeadlabError, listing
+from cache.files import claimable
 from cache.fingerprints import fingerprint
 from cache.progress import say
 
@@ -16,12 +17,7 @@ CHECKPOINT = "training.safetensors"
 def claim(out: Path, untrained: Backbone, overwrite: bool) -> bool:
     """Make the folder that of the run in `untrained.history`. True if that is finished already."""
     checkpoint, run = out / CHECKPOINT, untrained.history
-    try:
-        found = read_description(out) if (out / MARKER).exists() else None
-    except HeadlabError:
-        if not overwrite:
-            raise
-        found = None
+    found = claimable(out / MARKER, read_description, overwrite)
     ours = found is not None and found.history.training == run.training
     # A run that stopped before its first checkpoint left nothing to lose.
     saved_work = found is not None and (found.state != "training" or checkpoint.exists())

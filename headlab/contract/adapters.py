@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from cache.draws.sampler import Shape
 from cache.errors import HeadlabError, unknown
 from cache.options import build, options_of, parse_scalar
 from headlab.contract.head import Head
@@ -46,6 +47,11 @@ class FunctionHead(Head):
             return self._call(batch.support, batch.support_labels, batch.query)
         # Each answer is copied, since a function may fill the same array every time.
         return np.array([np.asarray(self._call(*episode)).copy() for episode in batch.episodes()])
+
+    def block_size(self, shape: Shape, dim: int) -> int:
+        if self.batched:
+            return super().block_size(shape, dim)
+        return min(128, 2**18 // (shape.max_ways * shape.query_rows))  # only scores pile up
 
     def _call(self, *arrays: np.ndarray) -> Any:
         if not self.torch:

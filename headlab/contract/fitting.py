@@ -1,5 +1,6 @@
 """What a scikit-learn worker process runs. It imports little, so that workers start quickly."""
 
+import warnings
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ def fit_each(
     """
     ways = np.arange(labels.max() + 1)
     scores = np.empty((*query.shape[:2], len(ways)))
+    # One shot of many classes looks to scikit-learn like a regression target.
+    warnings.filterwarnings("ignore", "The number of unique classes is greater than 50%")
     for episode in range(len(scores)):
         # The features were checked at the door, and the options are with the first episode.
         with sklearn.config_context(assume_finite=True, skip_parameter_validation=episode > 0):

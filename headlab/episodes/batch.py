@@ -90,15 +90,16 @@ class Batch:
         return products.gather(table.padded, rows)[..., : table.dim]
 
     def episodes(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Support, labels and queries, one episode at a time so that it stays in cache."""
-        for rows, labels, asked in zip(
-            self.support_rows, self.support_labels, self.query_rows, strict=True
-        ):
-            yield (
-                self.gathered(self.support_table, rows),
-                labels,
-                self.gathered(self.query_table, asked),
-            )
+        """Support, labels and queries of each episode, gathered a few at a time to stay in cache."""
+        labels, few = (
+            self.support_labels,
+            max(1, 2**17 // ((self.supports + self.queries) * self.dim)),
+        )
+        for start in range(0, len(self), few):
+            part = slice(start, start + few)
+            support = self.gathered(self.support_table, self.support_rows[part])
+            query = self.gathered(self.query_table, self.query_rows[part])
+            yield from zip(support, labels[part], query, strict=True)
 
     def support_views(self, views: int) -> np.ndarray:
         """The first `views` augmented views of the support, float32 [B, S, views, d]."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from cache.errors import HeadlabError
 from cache.progress import progress
+from headlab.contract.compiled import KernelHead
 from headlab.contract.head import Head
 from headlab.episodes.batch import Batch, batches_of
 from headlab.episodes.sampling import Episodes
@@ -65,12 +66,15 @@ def score(
     teams, cores = defaultdict(list), threads or thread_count()
     for entrant in entrants:
         head = entrant.head
-        wanted = min(max(head.block_size(episodes.shape, episodes.features.dim), 1), MAX_BLOCK)
+        # Tiny episodes need more to a block, which our kernels' answers do not depend on.
+        tiny = 2**18 // (episodes.shape.max_ways * episodes.shape.query_rows)
+        most = max(MAX_BLOCK, tiny * isinstance(head, KernelHead))
+        wanted = min(max(head.block_size(episodes.shape, episodes.features.dim), 1), most)
         workers = cores * head.threads_per_core if head.threadsafe and cores > 1 else 1
         teams[1 << wanted.bit_length() - 1, workers].append(entrant)
     for (block, workers), team in teams.items():
         if len(team) == 1:
-            block = min(block * team[0].head.solo_blocks, MAX_BLOCK)
+            block = max(block, min(block * team[0].head.solo_blocks, MAX_BLOCK))
         if workers > 1:  # a short run of slow episodes should still keep all cores busy
             block = min(block, -(-(stop - start) // workers))
         _run(team, episodes, range(start, stop, block), workers)

@@ -110,17 +110,18 @@ def blend_pairs(pulls: ndarray, bounds: ndarray, table: ndarray, rows: ndarray) 
 def _vote(out: ndarray, decisions: ndarray, intercepts: ndarray) -> None:
     for episode in range(len(out)):
         votes = out[episode]
-        for column in range(0, votes.shape[1], LANES):
-            for way in range(len(votes)):
-                store(votes, way, column, splat(0.0))
-            pair = 0
-            for first in range(len(votes)):
-                for second in range(first + 1, len(votes)):
+        pair = 0
+        for way in range(len(votes)):  # each class starts with the pairs in which it is second
+            for column in range(0, votes.shape[1], LANES):
+                store(votes, way, column, splat(way))
+        for first in range(len(votes)):
+            for second in range(first + 1, len(votes)):
+                for column in range(0, votes.shape[1], LANES):
                     decision = load(decisions[episode], pair, column) + intercepts[episode, pair]
                     won = if_less(0.0, decision, 1.0, 0.0)
                     store(votes, first, column, load(votes, first, column) + won)
-                    store(votes, second, column, load(votes, second, column) + (1.0 - won))
-                    pair += 1
+                    store(votes, second, column, load(votes, second, column) - won)
+                pair += 1
 
 
 def vote(decisions: ndarray, intercepts: ndarray, ways: int) -> ndarray:

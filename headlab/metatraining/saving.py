@@ -13,7 +13,7 @@ import msgspec
 from cache.devices import choose_device
 from cache.draws.sampler import Shape
 from cache.errors import HeadlabError, listing, unknown
-from cache.files import owning, read_versioned, write_json
+from cache.files import claimable, owning, read_typed, write_json
 from cache.fingerprints import fingerprint
 from cache.options import Option, build, options_of
 from cache.progress import say
@@ -94,11 +94,7 @@ class SavedHead:
 
 
 def read_description(folder: Path) -> Description:
-    content = read_versioned(folder / MARKER, FORMAT, FORMAT_VERSION)
-    try:
-        return msgspec.convert(content, Description)
-    except msgspec.ValidationError as error:
-        raise HeadlabError(f"{folder / MARKER} is damaged: {error}.") from None
+    return read_typed(folder / MARKER, FORMAT, FORMAT_VERSION, Description)
 
 
 def read_head(folder: Path) -> SavedHead:
@@ -183,12 +179,7 @@ def _describe(learner: LearnedHead, base: Features, store: Store) -> Description
 
 def _claim(out: Path, wanted: Description, overwrite: bool) -> Description | None:
     """The head in `out` if it is up to date. A finished one stays until its successor is saved."""
-    try:
-        found = read_description(out) if (out / MARKER).exists() else None
-    except HeadlabError:
-        if not overwrite:
-            raise
-        found = None
+    found = claimable(out / MARKER, read_description, overwrite)
     if found is None or found.weights is None:
         wanted.write(out)
     elif found.request == wanted.request and wanted.name:

@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from cache.errors import HeadlabError
-from cache.files import owning, read_versioned, replacing, write_json
+from cache.files import owning, read_typed, read_versioned, replacing, write_json
 from cache.fingerprints import fingerprint
 from headlab.models.model import Linear, Model, Scorer
 
@@ -54,13 +54,9 @@ def read_description(folder: Path) -> Description | None:
     """None where the first fit did not finish."""
     if not folder.is_dir():
         raise HeadlabError(f"There is no model folder at {folder}. Make one with `fit`.")
-    content = read_versioned(folder / MARKER, FORMAT, FORMAT_VERSION)
-    if content == HEADER:
+    if read_versioned(folder / MARKER, FORMAT, FORMAT_VERSION) == HEADER:
         return None
-    try:
-        description = msgspec.convert(content, Description)
-    except msgspec.ValidationError as error:
-        raise HeadlabError(f"{folder / MARKER} is damaged: {error}.") from None
+    description = read_typed(folder / MARKER, FORMAT, FORMAT_VERSION, Description)
     if description != description.sealed():
         raise HeadlabError(f"{folder / MARKER} is damaged: it does not match its checksum.")
     return description

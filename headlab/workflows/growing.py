@@ -13,6 +13,7 @@ from backbone.embedding import Embedder
 from backbone.hardware import Hardware
 from backbone.networks.loading import load_backbone
 from backbone.networks.model import Backbone
+from backbone.networks.seen import seen_classes
 from backbone.options import RunOptions, TrainOptions
 from backbone.training.job import Training
 from cache.errors import HeadlabError, listing
@@ -37,8 +38,7 @@ class GrowingBackbone:
             )
         self.arriving = self.data.splits[options.split]
         self.start = load_backbone(str(options.backbone), options.image_size, data=self.data)
-        met = set(self.start.history.trained_classes) & set(self.arriving.items.class_names)
-        if met:
+        if met := seen_classes(self.start.history, self.data, options.split):
             raise HeadlabError(
                 f"{options.backbone} was trained on {len(met)} of the classes that would arrive, "
                 f"so they are not new: {listing(sorted(met))}."

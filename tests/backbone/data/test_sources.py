@@ -112,13 +112,17 @@ def test_damage_inside_a_test_image_is_found_on_opening(tmp_path):
 )
 def test_a_folder_inside_a_class_is_one_group_with_all_below_it(names, tmp_path):
     items = open_labelled(folder(tmp_path, *names), DataOptions(group_by_folder=True)).items
-    assert (items.class_names, items.groups.tolist()) == (["a", "b"], [0, 0, 1, 2])
+    assert (items.class_names, first_of_group(items)) == (["a", "b"], [0, 0, 2, 3])
+
+
+def first_of_group(items):
+    return [items.groups.tolist().index(group) for group in items.groups]
 
 
 def test_a_manifest_s_groups_span_classes_and_blank_ones_stand_alone(tmp_path):
     folder(tmp_path, *(f"{number}.png" for number in range(4)))
     (tmp_path / "x.csv").write_text("path,label,group\n0.png,a,g\n1.png,a,\n2.png,b,\n3.png,b,g\n")
-    assert open_data(tmp_path / "x.csv").splits["test"].items.groups.tolist() == [0, 1, 2, 0]
+    assert first_of_group(open_data(tmp_path / "x.csv").splits["test"].items) == [0, 1, 2, 0]
 
 
 def test_a_manifest_whose_paths_lead_nowhere_says_where_they_start(tmp_path):
