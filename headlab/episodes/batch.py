@@ -90,7 +90,7 @@ class Batch:
         return products.gather(table.padded, rows)[..., : table.dim]
 
     def episodes(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Support, labels and queries of each episode, gathered a few at a time to stay in cache."""
+        """Support, labels and queries of each episode, gathered in fews to stay in cache."""
         labels, few = (
             self.support_labels,
             max(1, 2**17 // ((self.supports + self.queries) * self.dim)),
