@@ -13,6 +13,13 @@ from benchmarks.timing import seconds
 from headlab.threads import thread_count
 
 
+def ready_drawn(episodes: headlab.Episodes) -> headlab.Episodes:
+    """Heads and their baselines are both timed apart from sampling."""
+    return headlab.Episodes(
+        episodes.features, episodes.protocol, len(episodes), drawn=episodes.whole
+    )
+
+
 def numpy_sampling(episodes: headlab.Episodes, budget: float) -> float:
     labels, shape = episodes.features.labels, episodes.shape
     members = [np.flatnonzero(labels == label) for label in range(labels.max() + 1)]

@@ -8,7 +8,7 @@ import numpy as np
 from tabulate import tabulate
 
 import headlab
-from benchmarks.baselines import baseline, numpy_sampling
+from benchmarks.baselines import baseline, numpy_sampling, ready_drawn
 from benchmarks.floors import floor
 from benchmarks.timing import command, machine, seconds
 from headlab.evaluation.result import evaluate_all
@@ -20,7 +20,7 @@ EPISODES = 10_000
 def time_heads(store: str, budget: float) -> str:
     features, rows, loops = headlab.load(store), [], 0.0
     for shots in (1, 5):
-        episodes = headlab.sample_episodes(features, shots=shots, episodes=EPISODES)
+        episodes = ready_drawn(headlab.sample_episodes(features, shots=shots, episodes=EPISODES))
         ours = seconds(lambda shots=shots: headlab.sample_episodes(features, shots=shots).query, 9)
         theirs = EPISODES * numpy_sampling(episodes, budget / 2)
         rows.append(["sampling", shots, ours, "NumPy loop", theirs, theirs / ours])

@@ -5,7 +5,7 @@ import numpy as np
 from tabulate import tabulate
 
 import headlab
-from benchmarks.baselines import baseline
+from benchmarks.baselines import baseline, ready_drawn
 from benchmarks.floors import floor
 from benchmarks.timing import machine, seconds
 
@@ -51,7 +51,7 @@ def time_shape(dim: int, ways: int, shots: int, heads: tuple[str, ...], budget: 
         spec = f"{head}:views={VIEWS}" if head.endswith("-aug") else head
 
         def ours(count: int, spec: str = spec) -> float:
-            episodes = headlab.sample_episodes(features, ways, shots, episodes=count)
+            episodes = ready_drawn(headlab.sample_episodes(features, ways, shots, episodes=count))
             return seconds(lambda: headlab.evaluate(spec, episodes), 1, warm_up=False) / count
 
         pace = min(ours(2) for _ in range(1 if ways * shots > 5000 else 2))

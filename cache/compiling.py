@@ -26,7 +26,8 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def subroutine(function: Callable[..., Any]) -> Any:
     """A function that only kernels call. Its code is cached as part of theirs."""
-    return numba.njit(**SETTINGS | {"no_cpython_wrapper": True, "forceinline": True})(function)
+    uncallable: dict[str, Any] = {"no_cpython_wrapper": True}
+    return numba.njit(forceinline=True, **SETTINGS, **uncallable)(function)
 
 
 @cache

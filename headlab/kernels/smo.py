@@ -94,9 +94,9 @@ def _start(
     for side in range(2):
         pull, base = (1 - 2 * side) * strength / sizes[side], side * -(-sizes[0] // LANES) * LANES
         for offset in range(sizes[side]):
-            member, place = np.uint64(starts[side] + offset), np.uint64(base + offset)
-            sample[place], state[SQUARE, place] = member, gram[member, member]
-            _set_pull(state, pulls, place, pull, c)
+            member, spot = np.uint64(starts[side] + offset), np.uint64(base + offset)
+            sample[spot], state[SQUARE, spot] = member, gram[member, member]
+            _set_pull(state, pulls, spot, pull, c)
     problem.places, problem.busy = places, True
     problem.steps = problem.rising = problem.falling = problem.step = 0
 
@@ -162,15 +162,15 @@ def _intercept(state: ndarray, places: int) -> float:
         low = maximum(low, load(state, MAY_RISE, place) + slack)
         high = maximum(high, load(state, MAY_FALL, place) - slack)
     # The slacks are near +1 and -1 when C is small, so the last digits come from the decisions.
-    label, decision = 0.0, 0.0
+    sides, rests = 0.0, 0.0
     for row, sign, edge in ((MAY_RISE, 1.0, largest(low)), (MAY_FALL, -1.0, largest(high))):
-        side = np.float32(1 if sign * edge > 0 else -1)
+        side = 1.0 if sign * edge > 0 else -1.0
         best = splat(BARRED)
         for place in range(0, places, LANES):
             rest = load(state, LABEL, place) - side - load(state, DECISION, place)
             best = maximum(best, load(state, row, place) + sign * rest)
-        label, decision = label + side, decision + sign * largest(best)
-    return (label + decision) / 2
+        sides, rests = sides + side, rests + sign * largest(best)
+    return (sides + rests) / 2
 
 
 @subroutine
