@@ -94,8 +94,8 @@ def _start(
     for side in range(2):
         pull, base = (1 - 2 * side) * strength / sizes[side], side * -(-sizes[0] // LANES) * LANES
         for offset in range(sizes[side]):
-            member, spot = np.uint64(starts[side] + offset), np.uint64(base + offset)
-            sample[spot], state[SQUARE, spot] = member, gram[member, member]
+            own, spot = np.uint64(starts[side] + offset), np.uint64(base + offset)
+            sample[spot], state[SQUARE, spot] = own, gram[own, own]
             _set_pull(state, pulls, spot, pull, c)
     problem.places, problem.busy = places, True
     problem.steps = problem.rising = problem.falling = problem.step = 0
