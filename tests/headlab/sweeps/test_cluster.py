@@ -1,6 +1,7 @@
 import os
 import socket
 import threading
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -14,13 +15,17 @@ distributed = pytest.importorskip("distributed")
 
 @pytest.fixture(scope="module")
 def scheduler():
-    with distributed.LocalCluster(
-        host="127.0.0.1",
-        n_workers=2,
-        threads_per_worker=1,
-        dashboard_address="127.0.0.1:0",
-        scheduler_kwargs={"dashboard": False},
-    ) as local:
+    # Dask sets OMP_NUM_THREADS in this process, where later tests' commands would inherit it.
+    with (
+        patch.dict(os.environ),
+        distributed.LocalCluster(
+            host="127.0.0.1",
+            n_workers=2,
+            threads_per_worker=1,
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+        ) as local,
+    ):
         yield local.scheduler_address
 
 

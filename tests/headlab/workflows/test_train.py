@@ -16,6 +16,7 @@ from backbone.training.job import Training
 from backbone.training.stepping import Stepper
 from cache.errors import HeadlabError
 from cache.files import owning
+from cache.fingerprints import fingerprint
 from cache.store import Store
 from headlab.workflows.stage_one import extract, train
 from tests.backbone.toys import options, toy_data, toy_network, write_toy_folders
@@ -58,7 +59,7 @@ def interrupt():
 
 
 def weights(folder):
-    return (folder / "weights.safetensors").read_bytes()
+    return fingerprint((folder / "weights.safetensors").read_bytes())
 
 
 @pytest.mark.parametrize("recipe", ["supervised", "rotation", "shot-free", "episodic"])
