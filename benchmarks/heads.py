@@ -55,7 +55,7 @@ def time_heads(store: str, budget: float) -> str:
 
 @click.command()
 @click.argument("store")
-@click.option("--budget", default=1.0, help="Seconds for each baseline, which is then scaled up.")
+@click.option("--budget", default=2.0, help="Seconds for each baseline, which is then scaled up.")
 def main(store: str, budget: float) -> None:
     click.echo(f"{EPISODES:,} 5-way episodes on {machine()}\n\n{time_heads(store, budget)}")
 

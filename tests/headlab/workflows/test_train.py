@@ -249,7 +249,9 @@ def test_a_finished_network_is_kept_refused_replaced_or_repaired(tmp_path, capsy
     assert "up to date" in again()[1]
     with pytest.raises(HeadlabError, match="differs in seed"):
         again(seed=1)
-    (tmp_path / "weights.safetensors").write_bytes(first[:-1])
+    (tmp_path / "weights.safetensors").write_bytes(
+        (tmp_path / "weights.safetensors").read_bytes()[:-1]
+    )
     assert again()[0] == first
     assert again(seed=1, overwrite=True)[0] != first
 
