@@ -145,6 +145,7 @@ def shapes(dim: int, sizes: str, names: tuple[str, ...]) -> None:
             count = min(4096, max(2, 2 ** round(np.log2(work / (rows * max(ways, 16))))))
             episodes = headlab.sample_episodes(features, ways, shots, episodes=count)
             head = prepare(headlab.as_head(spec), episodes)
+            score([head], episodes, 0, 1)  # compiles
             block = max(1, 2**22 // (rows * dim))
             theirs = partial(run_torch, function, *torch_inputs(head, episodes), block)
             (our_time, records), (their_time, chosen) = map(
