@@ -114,6 +114,16 @@ def _free_rows(pool: Any, label: int, sides: ndarray, enough: int) -> int:
 
 
 @subroutine
+def _shuffle_class(state: State, pool: Any, label: int, work: Any) -> tuple[State, int]:
+    """Put a class's rows, in random order, at the front of `work.picks`. Returns how many."""
+    start, size = pool.starts[label], pool.starts[label + 1] - pool.starts[label]
+    state = _deal(state, work.deck, work.picks, size, size)
+    for turn in range(size):
+        work.picks[turn] = pool.rows[start + work.picks[turn]]
+    return state, size
+
+
+@subroutine
 def _draw_support(
     state: State, pool: Any, query_pool: Any, ways: int, work: Any, rows: ndarray
 ) -> tuple[State, int]:
@@ -121,10 +131,8 @@ def _draw_support(
     taken = 0
     for way in range(ways):
         label, goal = work.classes[way], taken + work.shots[way]
-        start, size = pool.starts[label], pool.starts[label + 1] - pool.starts[label]
-        state = _deal(state, work.deck, work.picks, size, size)
-        for turn in range(size):
-            row = pool.rows[start + work.picks[turn]]
+        state, size = _shuffle_class(state, pool, label, work)
+        for row in work.picks[:size]:
             side = work.sides[pool.groups[row]]
             if taken == goal or side == SPENT:
                 continue
@@ -144,10 +152,8 @@ def _draw_queries(
     taken = 0
     for way in range(ways):
         label, goal = work.classes[way], taken + work.queries[way]
-        start, size = pool.starts[label], pool.starts[label + 1] - pool.starts[label]
-        state = _deal(state, work.deck, work.picks, size, size)
-        for turn in range(size):
-            row = pool.rows[start + work.picks[turn]]
+        state, size = _shuffle_class(state, pool, label, work)
+        for row in work.picks[:size]:
             if taken < goal and work.sides[pool.groups[row]] == FREE:
                 rows[taken] = row
                 taken += 1
