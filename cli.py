@@ -1,8 +1,7 @@
 """headlab's commands. Each one parses, calls and prints."""
 
-import typing
-from collections.abc import Callable
-from functools import wraps
+import atexit
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +11,17 @@ import headlab
 from backbone.data.options import DataOptions
 from backbone.options import ExtractOptions, RunOptions, TrainOptions
 from cache.errors import HeadlabError
+from cache.flags import Decorator, takes
 from cache.importing.options import ImportOptions
 from cache.memory import keep_freed_memory
-from cache.options import Option, build, options_of
 from headlab.metatraining.options import LifelongOptions, MetaTrainOptions
 from headlab.sweeps.options import SweepOptions
 from headlab.workflows.options import ExportOptions, FitOptions, PredictOptions
 
-Command = Callable[..., None]
-
 
 class Commands(click.Group):
+    """What a user can cause ends in one message, and not in a traceback."""
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
@@ -32,56 +31,7 @@ class Commands(click.Group):
             raise click.ClickException(str(error) or "Out of memory.") from error
 
 
-def flag(known: Option) -> Callable[[Command], Command]:
-    name = "--" + known.name.replace("_", "-")
-    if known.type is bool:
-        return click.option(
-            f"{name}/--no-{name[2:]}" if known.default else name,
-            is_flag=True,
-            default=None,
-            help=known.help,
-        )
-    listed = is_list(known)
-    shown = ",".join(map(str, known.default or ())) if listed else known.default
-    text = known.help + ("" if shown in (None, "") else f"  [default: {shown}]")
-    choices = [word for word in typing.get_args(known.type) if isinstance(word, str)]
-    return click.option(
-        name, help=text, metavar="|".join(choices) or ("A,B" if listed else "VALUE")
-    )
-
-
-def is_list(known: Option) -> bool:
-    return any(
-        typing.get_origin(kind) is tuple for kind in (known.type, *typing.get_args(known.type))
-    )
-
-
-def takes(keyword: str, owner: type, as_given: bool = False) -> Callable[[Command], Command]:
-    """Give a command a flag for each field of `owner`, and pass it an instance as `keyword`.
-
-    With `as_given` it gets only what was typed, as a dictionary.
-    """
-    fields = options_of(owner)
-
-    def decorate(command: Command) -> Command:
-        @wraps(command)
-        def gather(**values: Any) -> None:
-            typed = {name: value for name in fields if (value := values.pop(name)) is not None}
-            given = {
-                name: value.split(",") if is_list(fields[name]) else value
-                for name, value in typed.items()
-            }
-            command(**values, **{keyword: given if as_given else build(owner, given)})
-
-        decorated: Command = gather
-        for known in reversed(fields.values()):
-            decorated = flag(known)(decorated)
-        return decorated
-
-    return decorate
-
-
-def out(what: str, **settings: Any) -> Callable[[Command], Command]:
+def out(what: str, **settings: Any) -> Decorator:
     kind = click.Path(path_type=Path)
     return click.option("--out", type=kind, help=what, required=not settings, **settings)
 
@@ -93,6 +43,9 @@ def out(what: str, **settings: Any) -> Callable[[Command], Command]:
 def main() -> None:
     """Few-shot image classification: embed the images once, then compare heads in seconds."""
     keep_freed_memory()
+    # Searching the big libraries' objects for cycles costs up to a second, at import and at exit.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 @main.command()
@@ -123,7 +76,11 @@ def extract(data: str, backbone: str, out: Path, **options: Any) -> None:
 
 @main.command()
 @click.argument("data")
-@click.option("--backbone", required=True, help="The architecture to train.")
+@click.option(
+    "--backbone",
+    required=True,
+    help="An architecture, or a checkpoint or timm:NAME to train further.",
+)
 @out("The folder for the network.")
 @takes("training", TrainOptions)
 @takes("run", RunOptions)
@@ -216,7 +173,7 @@ def list_heads(context: click.Context, _: click.Parameter, wanted: bool) -> None
     callback=show_preset,
     help="Print a preset as TOML, to copy and edit.",
 )
-@takes("options", SweepOptions, as_given=True)
+@takes("options", SweepOptions, as_typed=True)
 def sweep_heads(
     stores: tuple[str, ...], out: Path, options: dict[str, Any], **choices: Any
 ) -> None:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
+import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
@@ -19,6 +20,13 @@ def option(default: T, help: str, *, least: float | None = None, most: float | N
     return dataclasses.field(default=default, metadata={"help": help, "least": least, "most": most})
 
 
+def option_as_in(owner: type, name: str, default: Any = dataclasses.MISSING) -> Any:
+    """The field `name` of another dataclass, with its own default or a new one."""
+    known = options_of(owner)[name]
+    default = known.default if default is dataclasses.MISSING else default
+    return option(default, known.help, least=known.least, most=known.most)
+
+
 @dataclasses.dataclass(frozen=True)
 class Option:
     """What a dataclass declares about one of its fields."""
@@ -30,44 +38,56 @@ class Option:
     least: float | None = None
     most: float | None = None
 
+    @property
+    def is_list(self) -> bool:
+        return typing.get_args(self.type)[1:] == (...,)
+
     def convert(self, value: Any) -> Any:
         """`value`, which may be text as typed, as this option's type and within its range."""
-        readings = [value.item() if hasattr(value, "dtype") and not value.shape else value]
-        if isinstance(value, str):
-            readings.append(parse_scalar(value))
-        for reading in readings:
+        if self.is_list:
+            entry = dataclasses.replace(self, type=typing.get_args(self.type)[0])
+            return tuple(map(entry.convert, _entries(value)))
+        for reading in _readings(value):
             try:
                 return self._within_range(msgspec.convert(reading, self.type, strict=False))
             except msgspec.ValidationError:
                 continue
-        raise HeadlabError(f"Option {self.name} takes {self.expected}, but got {value!r}.")
-
-    @property
-    def expected(self) -> str:
-        return _describe(self.type)
+        raise HeadlabError(f"Option {self.name} takes {_describe(self.type)}, but got {value!r}.")
 
     def _within_range(self, value: Any) -> Any:
-        for number in value if isinstance(value, tuple) else [value]:
-            if not isinstance(number, int | float):
-                continue
-            if isinstance(number, float) and not math.isfinite(number):
-                raise HeadlabError(f"Option {self.name} must be finite, but got {number}.")
-            if self.least is not None and number < self.least:
-                raise HeadlabError(
-                    f"Option {self.name} is at least {self.least}, but got {number}."
-                )
-            if self.most is not None and number > self.most:
-                raise HeadlabError(f"Option {self.name} is at most {self.most}, but got {number}.")
+        if not isinstance(value, int | float):
+            return value
+        if isinstance(value, float) and not math.isfinite(value):
+            raise HeadlabError(f"Option {self.name} must be finite, but got {value}.")
+        if self.least is not None and value < self.least:
+            raise HeadlabError(f"Option {self.name} is at least {self.least}, but got {value}.")
+        if self.most is not None and value > self.most:
+            raise HeadlabError(f"Option {self.name} is at most {self.most}, but got {value}.")
         return value
+
+
+def _entries(value: Any) -> Iterable[Any]:
+    """A list may be text with commas, a table of key=value, any sequence, or its one entry."""
+    if isinstance(value, str):
+        return [entry.strip() for entry in value.split(",")]
+    if isinstance(value, Mapping):
+        return [f"{key}={entry}" for key, entry in value.items()]
+    return value if isinstance(value, Iterable) else [value]
+
+
+def _readings(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [value, parse_scalar(value)]
+    if isinstance(value, os.PathLike):
+        return [os.fspath(value)]
+    return [value.item() if hasattr(value, "dtype") and not value.shape else value]
 
 
 def _describe(kind: Any) -> str:
     plain = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
     members = typing.get_args(kind)
     if typing.get_origin(kind) is typing.Literal:
-        return "one of " + ", ".join(map(str, members))
-    if typing.get_origin(kind) is tuple:
-        return f"a list, each entry {_describe(members[0])}"
+        return ("one of " if members[1:] else "") + ", ".join(map(str, members))
     if members:
         return " or ".join(map(_describe, members))
     return "none" if kind is type(None) else plain.get(kind, getattr(kind, "__name__", str(kind)))
@@ -101,16 +121,22 @@ def _options_of(owner: Any) -> dict[str, Option]:
     }
 
 
-def build(owner: type[T], values: Mapping[str, Any], label: str = "") -> T:
-    """An instance of the dataclass `owner` from loosely typed values. Keys may use - for _."""
-    known = options_of(owner)
-    converted = {}
+def converted(owner: type, values: Mapping[str, Any], label: str = "") -> dict[str, Any]:
+    """Loosely typed values for some fields of the dataclass `owner`. Keys may use - for _."""
+    known, fields = options_of(owner), {}
     for key, value in values.items():
         name = key.replace("-", "_")
         if name not in known:
             raise unknown(f"{label} option".strip(), key, known)
-        converted[name] = known[name].convert(value) if known[name].help else value
-    return owner(**converted)
+        if name in fields:
+            raise HeadlabError(f"Option {name} is given twice.")
+        fields[name] = known[name].convert(value) if known[name].help else value
+    return fields
+
+
+def build(owner: type[T], values: Mapping[str, Any], label: str = "") -> T:
+    """An instance of the dataclass `owner` from loosely typed values."""
+    return owner(**converted(owner, values, label))
 
 
 class Checked:

@@ -1,17 +1,13 @@
 """The options of a sweep. Light to import, since `--help` is made from them."""
 
-import copy
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from cache.options import Checked, option, options_of
+from cache.errors import HeadlabError
+from cache.options import Checked, option, option_as_in, options_of
 from headlab.episodes.protocol import MAX_EPISODES, Protocol
 
 MAX_SETTINGS = 1000
-
-
-def _as_in_protocol(name: str) -> Any:
-    return copy.copy(Protocol.__dataclass_fields__[name])
 
 
 @dataclass(frozen=True)
@@ -21,14 +17,14 @@ class SweepOptions(Checked):
         (5,), "Classes in an episode, or 'all'.", least=2
     )
     shots: tuple[int, ...] = option((1, 5), "Support images of each class.", least=1)
-    queries: int = _as_in_protocol("queries")
+    queries: int = option_as_in(Protocol, "queries")
     episodes: int = option(10_000, "Episodes in each setting.", least=1, most=MAX_EPISODES)
     seed: int = option(0, "Seed of the episodes.", least=0, most=2**63 - 1)
-    max_ways: int | None = _as_in_protocol("max_ways")
-    max_shots: int | None = _as_in_protocol("max_shots")
-    dirichlet: float | None = _as_in_protocol("dirichlet")
-    open_ways: int = _as_in_protocol("open_ways")
-    disjoint: bool = _as_in_protocol("disjoint")
+    max_ways: int | None = option_as_in(Protocol, "max_ways")
+    max_shots: int | None = option_as_in(Protocol, "max_shots")
+    dirichlet: float | None = option_as_in(Protocol, "dirichlet")
+    open_ways: int = option_as_in(Protocol, "open_ways")
+    disjoint: bool = option_as_in(Protocol, "disjoint")
     query_store: str | None = option(None, "Draw the queries from this store.")
     query_split: str | None = option(None, "Draw the queries from this split.")
     replay: tuple[str, ...] = option((), "Saved episode files, to score in place of new draws.")
@@ -47,6 +43,11 @@ class SweepOptions(Checked):
     allow_seen: bool = option(False, "Score classes that the backbone or a head was trained on.")
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
     scheduler: str | None = option(None, "The address of a Dask scheduler to score on.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < len(self.ways) * len(self.shots) <= MAX_SETTINGS:
+            raise HeadlabError(f"Ways and shots must make between 1 and {MAX_SETTINGS:,} settings.")
 
     def protocols(self) -> list[Protocol]:
         """One for each pair of ways and shots."""

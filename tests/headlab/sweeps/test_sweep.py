@@ -77,7 +77,7 @@ def test_default_heads_that_a_store_cannot_serve_are_named(sweep, tmp_path, caps
         (["lr:D=1"], {}, "Unknown lr option 'D'"),
         (["lr"], {"ways": [5, 11]}, "at most 10 ways"),
         (["lr"], {"shots": ["1", "29"]}, "33 images a class"),
-        (["lr"], {"shots": ["1", "x"]}, "shots takes a list"),
+        (["lr"], {"shots": ["1", "x"]}, "shots takes a whole number"),
         (["lr"], {"shots": []}, "between 1 and"),
         (["lr"], {"split": "novel"}, "no split 'novel'"),
         (["lr"], {"stores": "absent.zarr"}, "no store at"),
