@@ -4,6 +4,8 @@ Only classes that the backbone never met arrive, and only their other images are
 classes are not scored, since the backbone or the metric has been trained on all their images.
 """
 
+import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -16,7 +18,7 @@ from scipy.special import stdtrit
 from cache.devices import choose_device
 from cache.draws.sampler import Draw
 from cache.errors import HeadlabError
-from cache.files import owning, read_versioned, write_json
+from cache.files import claimable, owning, read_versioned, write_json
 from cache.fingerprints import fingerprint
 from cache.progress import progress
 from cache.tables import write_csv
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from headlab.workflows.growing import GrowingBackbone
 
 FORMAT, FORMAT_VERSION, MARKER = "headlab lifelong run", 1, "lifelong.json"
+RESULTS = "lifelong.csv"
 RUNS_ON_A_STORE, USUAL_CLASSES = 100, 40
 NUMBERS_AT_ONCE = 2**24
 GROUPS = ("old", "new", "all")
@@ -62,7 +65,7 @@ def lifelong(source: str, out: Path, options: LifelongOptions) -> str:
     record = {"format": FORMAT, "format_version": FORMAT_VERSION, "source": source}
     record |= {"options": settings, "fingerprint": fingerprint(made_from, settings)}
     with owning(out, MARKER, FORMAT):
-        _claim(out, record, options.overwrite)
+        _claim(out, record, options)
         if growing:
             head.setting = Setting(extras={k: v.numpy() for k, v in growing.start.extras.items()})
             head.prepare(None, None)
@@ -83,8 +86,7 @@ def lifelong(source: str, out: Path, options: LifelongOptions) -> str:
                 found = _accuracies(chosen, draw.query_labels, old, count)
                 scores.setdefault((count, learner), []).append(found)
         rows = [_row(*key, np.hstack(scores[key])) for key in sorted(scores, key=lambda k: k[0])]
-        write_json(out / MARKER, record)
-        write_csv(out / "lifelong.csv", list(rows[0]), (row.values() for row in rows))
+        write_csv(out / RESULTS, list(rows[0]), (row.values() for row in rows))
     return _table(rows, runs, options)
 
 
@@ -99,17 +101,29 @@ def _open(source: str, options: LifelongOptions) -> tuple[Features, "GrowingBack
     return growing.labelled(), growing
 
 
-def _claim(out: Path, record: dict[str, Any], overwrite: bool) -> None:
-    """Finished results keep their record until the new ones are ready."""
-    if not (out / "lifelong.csv").exists():
-        write_json(out / MARKER, record)
-    elif not overwrite:
-        found = read_versioned(out / MARKER, FORMAT, FORMAT_VERSION)
-        if found.get("fingerprint") != record["fingerprint"]:
+def _claim(out: Path, record: dict[str, Any], options: LifelongOptions) -> None:
+    """Make the folder this run's. Another run's results and networks go, if that was asked for."""
+    found = claimable(
+        out / MARKER,
+        lambda folder: read_versioned(folder / MARKER, FORMAT, FORMAT_VERSION),
+        options.overwrite,
+    )
+    if not found or found.get("fingerprint") != record["fingerprint"]:
+        runs = [path for path in out.iterdir() if re.fullmatch(r"run-\d+", path.name)]
+        if (runs or (out / RESULTS).exists()) and not options.overwrite:
             raise HeadlabError(
                 f"{out} holds results for other data or options. Give another --out, or "
                 "--overwrite to replace them."
             )
+        start = Path(options.backbone or "").expanduser().resolve()
+        if any(start.is_relative_to(run.resolve()) for run in runs):
+            raise HeadlabError(
+                f"{out} holds the network that this run starts from. Give another --out."
+            )
+        (out / RESULTS).unlink(missing_ok=True)
+        for run in runs:
+            shutil.rmtree(run)
+    write_json(out / MARKER, record)
 
 
 def _class_counts(classes: int, arriving: int) -> list[int]:

@@ -1,4 +1,5 @@
 import csv
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -87,6 +88,15 @@ def test_the_backbone_goes_on_training_and_never_on_a_scored_image(tmp_path, mon
     assert load_backbone(last).fingerprint != start.fingerprint
     with pytest.raises(headlab.HeadlabError, match="not new"):
         lifelong(str(data), tmp_path / "again", LifelongOptions(backbone=str(last)))
+    other = replace(asked, arriving=5, overwrite=True)
+    with pytest.raises(headlab.HeadlabError, match="starts from"):
+        lifelong(str(data), out, replace(other, backbone=str(last), split="val"))
+    (out / "lifelong.csv").unlink()  # as if it had been stopped just before the end
+    with pytest.raises(headlab.HeadlabError, match="--overwrite"):
+        lifelong(str(data), out, replace(other, overwrite=False))
+    (out / "run-1").mkdir()
+    lifelong(str(data), out, other)
+    assert [*out.glob("run-*")] == [last.parent] and [*last.parent.iterdir()] == [last]
 
 
 def test_a_users_own_lifelong_json_is_left_alone(store, tmp_path):
