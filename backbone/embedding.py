@@ -2,18 +2,18 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import nn
 from torch.fx.experimental.optimization import fuse
 
 from backbone.augmentation import Viewer
-from backbone.data.decoding import Picture, _as_rgb
+from backbone.data.decoding import Picture, as_picture
 from backbone.data.parallel import decode_batches, describe_failures
 from backbone.hardware import Hardware
 from backbone.networks.model import Backbone
@@ -50,12 +50,10 @@ class Embedder:
         lone = isinstance(images, np.ndarray) and images.ndim == 3 and images.shape[2] <= 4
         if lone or isinstance(images, str | os.PathLike | Image.Image):
             raise HeadlabError("Expected several images, but got one. Put it in a list.")
-        pictures = [_as_picture(image) for image in images]
+        pictures = [as_picture(image) for image in images]
         raw = np.empty((len(pictures), self.dim), np.float32)
         failures: dict[int, str] = {}
-        for rows, pixels, failed in (
-            decode_batches(pictures, self.viewer.source) if pictures else []
-        ):
+        for rows, pixels, failed in decode_batches(pictures, self.viewer.source):
             failures |= failed
             if not failures:
                 raw[rows] = self.embed_pixels(pixels)
@@ -64,7 +62,12 @@ class Embedder:
             raise HeadlabError(f"Cannot read these images:{describe_failures(named)}")
         return normalise(raw, "The network's output")[0] if pictures else raw
 
-    def embed_pixels(self, pixels: np.ndarray, draws: np.ndarray | None = None) -> np.ndarray:
+    def embed_pixels(
+        self,
+        pixels: np.ndarray,
+        draws: np.ndarray | None = None,
+        done: Callable[[int], object] = lambda images: None,
+    ) -> np.ndarray:
         """Raw float32 [n, dim] for pixels decoded to `viewer.source`; `draws` augment them."""
         hardware = self.hardware
         with torch.inference_mode(), hardware.working():
@@ -75,6 +78,7 @@ class Embedder:
                 images = self.viewer(hardware.upload(pixels[rows]), chosen)
                 with hardware.autocast():
                     raw[rows] = self.network(images.contiguous(memory_format=self.layout))
+                done(len(images))
             return raw.cpu().numpy()
 
 
@@ -90,16 +94,3 @@ def _for_inference(backbone: Backbone, dtype: torch.dtype) -> nn.Module:
         if type(layer) in (nn.Conv2d, nn.Linear):
             layer.to(dtype)
     return network
-
-
-def _as_picture(image: Picture | Image.Image) -> Picture:
-    if isinstance(image, Image.Image):
-        return np.asarray(_as_rgb(ImageOps.exif_transpose(image)))
-    if isinstance(image, np.ndarray):
-        if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (3,), (4,)):
-            raise HeadlabError(
-                "Expected each image as uint8 [height, width] or [height, width, 3 or 4], "
-                f"but got {image.dtype} {list(image.shape)}."
-            )
-        return image if image.shape[2:] == (3,) else _as_picture(Image.fromarray(image))
-    return image

@@ -19,7 +19,7 @@ from backbone.options import RunOptions
 from cache.errors import HeadlabError, listing
 from cache.fingerprints import fingerprint
 from cache.layout import SPLITS, Block, Provenance
-from cache.progress import progress
+from cache.progress import progress, say
 from cache.writer import BlockWriter, writing
 
 COMPILING_PAYS_FROM = 3_000_000  # images through the network
@@ -30,10 +30,12 @@ def extract_store(
 ) -> None:
     """Fill or resume the store `out` with each image's clean view and `views` augmented ones."""
     hardware = Hardware.shared(run)
-    viewer = viewer_for(data, backbone, views, run)
+    processes, viewer = hardware.processes, viewer_for(data, backbone, views, run)
     settings = _settings(viewer, views, run.seed, hardware)
-    provenance = _provenance(data, backbone, settings, _not_novel(data, backbone, hardware))
-    hardware.require_alike(fingerprint(provenance.backbone_fingerprint, data.fingerprint, settings))
+    provenance = _provenance(data, backbone, settings)
+    processes.require_alike(
+        fingerprint(provenance.backbone_fingerprint, data.fingerprint, settings)
+    )
     opening = writing(
         out,
         {name: split.items for name, split in data.splits.items()},
@@ -44,22 +46,20 @@ def extract_store(
         overwrite=run.overwrite,
     )
     with ExitStack() as held:
-        missing = hardware.by_leader(lambda: held.enter_context(opening))
-        blocks = missing[hardware.rank :: hardware.processes]
-        if blocks:
+        missing = processes.by_leader(lambda: held.enter_context(opening))
+        if blocks := missing[processes.share]:
             total = (views + 1) * sum(block.stop - block.start for block in blocks)
             compiled = hardware.compiles(total >= COMPILING_PAYS_FROM)
             embedder, writer = Embedder(backbone, hardware, viewer, compiled), BlockWriter(out)
-            silent = not hardware.leads
-            with progress(what="Embedding", unit="images", total=total, disable=silent) as bar:
+            with progress(what="Embedding", unit="images", total=total) as bar:
                 for block, pixels in _decoded_ahead(data, blocks, viewer.source):
                     raw = np.empty((views + 1, len(pixels), backbone.dim), np.float32)
                     for view in range(views + 1):
-                        raw[view] = embedder.embed_pixels(pixels, _draws(run.seed, block, view))
-                        bar.update(len(pixels))
+                        draws = _draws(run.seed, block, view)
+                        raw[view] = embedder.embed_pixels(pixels, draws, bar.update)
                     writer.write(block, raw)
-        hardware.wait_for_all()
-    hardware.wait_for_all()
+        processes.wait_for_all()
+    processes.wait_for_all()
 
 
 def viewer_for(data: ImageSet, backbone: Backbone, views: int, run: RunOptions) -> Viewer:
@@ -99,13 +99,13 @@ def _settings(viewer: Viewer, views: int, seed: int, hardware: Hardware) -> dict
     return settings | varying if views else settings
 
 
-def _not_novel(data: ImageSet, backbone: Backbone, hardware: Hardware) -> list[str]:
+def _not_novel(data: ImageSet, backbone: Backbone) -> list[str]:
     """The validation and test classes that stage two must refuse, by their names in `data`."""
     found = []
     for split in (name for name in data.splits if name != "train"):
         if seen := seen_classes(backbone.history, data, split):
             named = set(seen) <= set(backbone.history.trained_classes)
-            hardware.say(
+            say(
                 f"The backbone {'was' if named else 'may have been'} trained on {len(seen)} "
                 f"classes of the {split} split ({listing(seen)})"
                 f"{'' if named else ', since it saw their images under other names or numbers'}. "
@@ -115,9 +115,7 @@ def _not_novel(data: ImageSet, backbone: Backbone, hardware: Hardware) -> list[s
     return found
 
 
-def _provenance(
-    data: ImageSet, backbone: Backbone, settings: dict[str, Any], not_novel: list[str]
-) -> Provenance:
+def _provenance(data: ImageSet, backbone: Backbone, settings: dict[str, Any]) -> Provenance:
     history = backbone.history
     notes: dict[str, Any] = {"data": data.description}
     if history.training:
@@ -132,7 +130,9 @@ def _provenance(
         content_fingerprint=data.fingerprint,
         settings=settings,
         pretraining=history.pretraining,
-        trained_classes=list(dict.fromkeys([*history.trained_classes, *not_novel])),
+        trained_classes=list(
+            dict.fromkeys([*history.trained_classes, *_not_novel(data, backbone)])
+        ),
         notes=notes,
     )
 

@@ -12,6 +12,7 @@ import shlex
 import subprocess
 import sys
 import time
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -72,16 +73,8 @@ def run_piece(words: list[object], log: Path, seconds: float) -> bool:
 
 def summary(out: Path, seconds: dict[str, float]) -> str:
     with (out / "results" / "results.csv").open(encoding="utf-8-sig", newline="") as file:
-        rows = [
-            [
-                row["head"],
-                row["shots"],
-                row["accuracy"],
-                row["ci95"],
-                PUBLISHED.get((row["head"], row["shots"])),
-            ]
-            for row in csv.DictReader(file)
-        ]
+        cells = map(itemgetter("head", "shots", "accuracy", "ci95"), csv.DictReader(file))
+        rows = [[*cell, PUBLISHED.get(cell[:2])] for cell in cells]
     logs = [(out / f"{name}.txt").read_text("utf-8") for name in ("tests", "speed", "precision")]
     training = f"Training took {seconds['train']:.0f} s; on an H100 the target is {H100_SECONDS}."
     table = tabulate(rows, ["head", "shots", "accuracy", "95%", "published"], floatfmt=".2f")
@@ -128,9 +121,8 @@ def main() -> None:
             from cache.devices import choose_device
 
             choose_device("cuda")
-        sys.exit(
-            experiment(given.data.resolve(), given.out.resolve(), given.minutes, given.miniature)
-        )
+        data, out = given.data.resolve(), given.out.resolve()
+        sys.exit(experiment(data, out, given.minutes, given.miniature))
     except HeadlabError as error:
         sys.exit(f"Error: {error}")
 

@@ -33,7 +33,6 @@ from backbone.data.sources import open_data
 from backbone.embedding import Embedder
 from backbone.networks.loading import load_backbone
 from backbone.options import ExtractOptions, RunOptions, TrainOptions
-from backbone.training.batches import Batches
 from backbone.training.job import Training
 from backbone.training.stepping import Stepper
 from cache.devices import choose_device
@@ -104,18 +103,15 @@ def plain(job: Training) -> dict[str, Work]:
 
 
 def ours(job: Training) -> dict[str, Work]:
-    base, plan = job.data.splits["train"], job.given.plan
-    pixels = base.pixels(job.viewer.source)
-    stepper, steps = Stepper(job.recipe, job.viewer), count()
-    batches = Batches(pixels, base.items.labels, plan, False, 0, job.hardware)
+    stepper, batches, steps = Stepper(job.recipe, job.viewer), job.batches(), count()
     embedder, random = Embedder(job.start, job.hardware, job.viewer), np.random.default_rng(0)
-    block = pixels[: embedder.batch_size]
+    block = batches.pixels[: embedder.batch_size]
 
     def train() -> int:
         step = next(steps)
         job.hardware.reseed(step)
         stepper.step(step, batches.at(step), 0.01)
-        return 4 * plan.batch_size
+        return 4 * batches.size
 
     def embed() -> int:
         return len(embedder.embed_pixels(block, random.random((len(block), DRAWS), np.float32)))

@@ -1,9 +1,11 @@
 """Reading other people's pickles. Only data is rebuilt: no code that a file names is run."""
 
+import argparse
 import io
 import math
 import pickle
 import re
+import zipfile
 from collections import OrderedDict, defaultdict
 from pathlib import Path
 from typing import IO, Any
@@ -36,16 +38,20 @@ def load_torch(file: Path | IO[bytes]) -> Any:
     rebuilders = [np.empty(0).__reduce__()[0], np.float32().__reduce__()[0]]
     old_names = [(each, f"numpy.core.multiarray.{each.__name__}") for each in rebuilders]  # type: ignore[union-attr]
     kinds = [type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"]
-    allowed: Any = [*rebuilders, *old_names, *kinds, np.ndarray, np.dtype, defaultdict, list]
+    allowed: Any = [*rebuilders, *old_names, *kinds, np.ndarray, np.dtype]
+    if isinstance(file, Path):
+        refuse_web_page(file)
     try:
-        with torch.serialization.safe_globals(allowed):
+        if isinstance(file, Path) and zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:  # torch writes checksums, but reads none
+                if member := archive.testzip():
+                    raise zipfile.BadZipFile(member)
+        with torch.serialization.safe_globals([*allowed, argparse.Namespace, defaultdict, list]):
             return torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:
+    except Exception as error:  # a damaged pickle can raise anything
         named = re.search(r"GLOBAL (\S+)", str(error))
-        cause = (
-            f"it names the code {named[1]}" if named else "it is damaged, or holds more than data"
-        )
-        raise HeadlabError(f"{file} is refused: {cause}.") from None
+        cause = f"names the code {named[1]}" if named else "is damaged, or torch did not save it"
+        raise HeadlabError(f"{file} is refused: it {cause}.") from None
 
 
 def refuse_web_page(path: Path, name: object = None) -> None:

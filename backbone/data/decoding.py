@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pillow_heif
 import xxhash
-from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from backbone.data.png import sound_png_size
 from cache.errors import HeadlabError, unknown
@@ -65,13 +65,33 @@ class Geometry:
         return int(self.size / self.crop_fraction)
 
 
-def decode(picture: Picture, geometry: Geometry) -> np.ndarray:
-    """uint8 [size, size, 3]. A bad file raises whatever Pillow raises; see `reason`."""
+def as_picture(image: Picture | Image.Image) -> Picture:
+    """A path as it is; a PIL image, or grey or transparent pixels, as RGB pixels."""
+    if isinstance(image, Image.Image):
+        return np.asarray(_as_rgb(ImageOps.exif_transpose(image)))
+    if not isinstance(image, np.ndarray):
+        return image
+    if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (3,), (4,)):
+        raise HeadlabError(
+            "Expected each image as uint8 [height, width] or [height, width, 3 or 4], "
+            f"but got {image.dtype} {list(image.shape)}."
+        )
+    return image if image.shape[2:] == (3,) else as_picture(Image.fromarray(image))
+
+
+def decode(picture: Picture, geometry: Geometry, digest: int | None = None) -> np.ndarray:
+    """uint8 [size, size, 3]. A bad file raises whatever Pillow raises; see `reason`.
+
+    So does one that no longer has the `digest` that `examine` gave, by which its results are kept.
+    """
     if isinstance(picture, np.ndarray) and picture.ndim == 3:
         if picture.shape[:2] == (geometry.size,) * 2 == (geometry.short_side,) * 2:
             return picture
         return _resize(Image.fromarray(picture), geometry)
-    with _open(_content(picture)) as image:
+    content = _content(picture)
+    if digest not in (None, xxhash.xxh3_64_intdigest(content)):
+        raise ValueError("its content is different now")
+    with _open(content) as image:
         return _resize(_shown(image, int(geometry.short_side * REDUCTION_MARGIN)), geometry)
 
 

@@ -33,13 +33,10 @@ def local_copy(benchmark: Benchmark, options: DataOptions) -> Path:
     with FileLock(folder.with_name(f".{folder.name}.lock")):  # others wait, then find it here
         if not folder.is_dir():
             staging.mkdir(exist_ok=True)
+            host = (options.mirror or download.url).rstrip("/")
             for name, md5 in download.files.items():
                 if not (staging / name).exists():
-                    _fetch(
-                        f"{(options.mirror or download.url).rstrip('/')}/{name}",
-                        staging / name,
-                        md5,
-                    )
+                    _fetch(f"{host}/{name}", staging / name, md5)
             for name in download.files:
                 _unpack(staging / name)
             staging.rename(folder)

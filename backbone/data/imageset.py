@@ -7,7 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from backbone.data.decoding import DECODING_RULES, Geometry, Picture
-from backbone.data.parallel import decode_batches, unreadable
+from backbone.data.parallel import decode_batches, describe_failures
+from cache.errors import HeadlabError
 from cache.fingerprints import fingerprint
 from cache.layout import Items
 from cache.spilling import gather
@@ -55,10 +56,10 @@ class ImageSplit:
 
     def _decode(self, rows: np.ndarray, geometry: Geometry) -> Iterator[np.ndarray]:
         """The rows' pixels in pieces. A picture that several rows show is decoded once."""
-        _, first, source = np.unique(self.digests[rows], return_index=True, return_inverse=True)
         if self.turns is None:
             yield from self._checked(rows, geometry)
             return
+        _, first, source = np.unique(self.digests[rows], return_index=True, return_inverse=True)
         shape = (len(first), geometry.size, geometry.size, 3)
         upright = gather(self._checked(rows[first], geometry), shape, np.uint8)
         for start in range(0, len(rows), 1024):
@@ -69,12 +70,16 @@ class ImageSplit:
             yield piece
 
     def _checked(self, rows: np.ndarray, geometry: Geometry) -> Iterator[np.ndarray]:
+        pictures, digests = [self.pictures[row] for row in rows], self.digests[rows].tolist()
         failures: dict[str, str] = {}
-        for _, batch, failed in decode_batches([self.pictures[row] for row in rows], geometry):
+        for _, batch, failed in decode_batches(pictures, geometry, digests):
             failures |= {self.items.ids[rows[place]]: why for place, why in failed.items()}
             yield batch
         if failures:
-            raise unreadable(failures)
+            raise HeadlabError(
+                "Images changed after they were checked. Leave them as they are while the command "
+                f"runs, and run it again:{describe_failures(failures)}"
+            )
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ import joblib
 import numpy as np
 
 from backbone.data.decoding import Geometry, Picture, decode, examine, reason
-from cache.errors import HeadlabError
 from cache.progress import progress
 
 # Small images spend their time in Python, where threads take turns. Past this many, the start-up
@@ -22,6 +20,7 @@ LARGEST_BATCH = 256
 BATCHES_AHEAD = 8  # for each core; joblib itself would decode all, however slowly they are used
 
 Failures = dict[int, str]  # from a picture's position to why it cannot be read
+Batch = tuple[slice, np.ndarray, Failures]
 
 
 @dataclass(frozen=True)
@@ -37,29 +36,19 @@ def survey(pictures: Sequence[Picture]) -> Survey:
     """Digest each picture, and find all that cannot be decoded."""
     facts = np.zeros((len(pictures), 2), np.uint64)
     failures: Failures = {}
-    processes = len(pictures) >= PROCESSES_FROM
-    for rows, batch, failed in _run(examine, pictures, (2,), np.uint64, processes, "Checking"):
+    for rows, batch, failed in _run("Checking", examine, pictures, [()] * len(pictures), facts[:0]):
         facts[rows] = batch
         failures |= failed
     return Survey(facts[:, 0].copy(), facts[:, 1].astype(np.int64), failures)
 
 
-def decode_all(pictures: Sequence[Picture], geometry: Geometry) -> tuple[np.ndarray, Failures]:
-    """uint8 [n, size, size, 3], and the failures, whose rows hold no image and must not be used."""
-    pixels = np.empty((len(pictures), geometry.size, geometry.size, 3), np.uint8)
-    failures: Failures = {}
-    for rows, batch, failed in decode_batches(pictures, geometry):
-        pixels[rows] = batch
-        failures |= failed
-    return pixels, failures
-
-
 def decode_batches(
-    pictures: Sequence[Picture], geometry: Geometry
-) -> Iterator[tuple[slice, np.ndarray, Failures]]:
-    """`decode_all` a few rows at a time, in order."""
-    work, shape = partial(decode, geometry=geometry), (geometry.size, geometry.size, 3)
-    return _run(work, pictures, shape, np.uint8, len(pictures) >= PROCESSES_FROM, "Decoding")
+    pictures: Sequence[Picture], geometry: Geometry, digests: Sequence[int] | None = None
+) -> Iterator[Batch]:
+    """uint8 [n, size, size, 3], a few rows at a time and in order. A failure's row is no image."""
+    arguments = [(geometry, digest) for digest in digests or [None] * len(pictures)]
+    like = np.empty((0, geometry.size, geometry.size, 3), np.uint8)
+    return _run("Decoding", decode, pictures, arguments, like)
 
 
 def describe_failures(failures: Mapping[str, str]) -> str:
@@ -67,34 +56,28 @@ def describe_failures(failures: Mapping[str, str]) -> str:
     return "".join(f"\n  {name}: {why}" for name, why in failures.items())
 
 
-def unreadable(failures: Mapping[str, str]) -> HeadlabError:
-    return HeadlabError(
-        f"Cannot read {len(failures):,} of the images. Replace them, or leave them out with "
-        f"--skip-unreadable:{describe_failures(failures)}"
-    )
-
-
 def _run(
-    work: Callable[[Picture], Any],
-    pictures: Sequence[Picture],
-    shape: tuple[int, ...],
-    dtype: type,
-    processes: bool,
     what: str,
-) -> Iterator[tuple[slice, np.ndarray, Failures]]:
+    work: Callable[..., Any],
+    pictures: Sequence[Picture],
+    arguments: Sequence[tuple[Any, ...]],
+    like: np.ndarray,
+) -> Iterator[Batch]:
+    """`work(picture, *arguments)` for each picture, as the rows of arrays that are `like` that."""
     cores = max(1, joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     step = min(LARGEST_BATCH, len(pictures) // (4 * cores) + 1)
     # Handing an array to another process costs more than working on it here.
-    processes = processes and getattr(pictures[0], "ndim", 1) == 1
+    processes = len(pictures) >= PROCESSES_FROM and getattr(pictures[0], "ndim", 1) == 1
     if processes:  # they are reused, and stay in the folder where they started
         here = Path.cwd()
         pictures = [
             each if isinstance(each, np.ndarray) else os.path.join(here, each)  # noqa: PTH118
             for each in pictures
         ]
+    calls = [(picture, *rest) for picture, rest in zip(pictures, arguments, strict=True)]
     jobs = (
-        joblib.delayed(_batch)(work, pictures[start : start + step], start, shape, dtype)
-        for start in range(0, len(pictures), step)
+        joblib.delayed(_batch)(work, calls[start : start + step], start, like)
+        for start in range(0, len(calls), step)
     )
     backend = "loky" if processes else "threading"
     pool = joblib.Parallel(cores, backend, return_as="generator", batch_size=1, max_nbytes=None)
@@ -105,18 +88,11 @@ def _run(
                 yield rows, values, failures
 
 
-def _batch(
-    work: Callable[[Picture], Any],
-    pictures: Sequence[Picture],
-    start: int,
-    shape: tuple[int, ...],
-    dtype: type,
-) -> tuple[slice, np.ndarray, Failures]:
-    values: np.ndarray = np.zeros((len(pictures), *shape), dtype)
-    failures = {}
-    for row, picture in enumerate(pictures):
+def _batch(work: Callable[..., Any], calls: list[Any], start: int, like: np.ndarray) -> Batch:
+    values, failures = np.zeros((len(calls), *like.shape[1:]), like.dtype), {}
+    for row, call in enumerate(calls):
         try:
-            values[row] = work(picture)
+            values[row] = work(*call)
         except Exception as error:  # image libraries raise all kinds on a damaged file
             failures[start + row] = reason(error)
-    return slice(start, start + len(pictures)), values, failures
+    return slice(start, start + len(calls)), values, failures

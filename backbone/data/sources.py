@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from backbone.data.benchmarks import OMNIGLOT
 from backbone.data.catalogue import Entry
 from backbone.data.imageset import ImageSet, ImageSplit
 from backbone.data.options import DataOptions
-from backbone.data.parallel import describe_failures, survey, unreadable
+from backbone.data.parallel import describe_failures, survey
 from backbone.data.recognising import locate, read_catalogue
 from backbone.data.splitting import given_splits, plan_splits, shared_classes
 from cache.errors import HeadlabError, listing
@@ -39,13 +39,9 @@ def open_data(source: str | os.PathLike[str], options: DataOptions | None = None
     images = _readable(used, options)
     _report_duplicates(images, split_of)
     usual, turned = plan.pixels_of, plan.pixels_of is OMNIGLOT
-    if turned:
-        images = [_turned(image, turns) for image in images for turns in range(4)]
-    members = defaultdict(list)
+    members: dict[str, list[Found]] = defaultdict(list)
     for image in images:
-        members[
-            split_of[image.entry.label.rpartition("/")[0] if turned else image.entry.label]
-        ].append(image)
+        members[split_of[image.entry.label]] += _four_ways_up(image) if turned else [image]
     splits = {name: _assemble(members[name]) for name in SPLITS if name in members}
     sizes = "; ".join(
         f"{name} {len(split):,} images in {len(split.items.class_names):,} classes"
@@ -74,27 +70,6 @@ def open_labelled(source: str | os.PathLike[str], options: DataOptions | None = 
     return _assemble(_readable(entries, options))
 
 
-def from_arrays(
-    splits: Mapping[str, tuple[np.ndarray, Sequence[object] | np.ndarray]],
-    description: str = "images",
-    characters: bool = False,
-) -> ImageSet:
-    """A data set from uint8 [n, height, width, 3] pixels and n labels for each split."""
-    assembled = {}
-    for name in sorted(splits, key=SPLITS.index):
-        pixels, labels = splits[name]
-        entries = [
-            Entry(
-                f"{name}/{row:06}",
-                label if isinstance(label, str) else f"{name} {label:03}",
-                picture,
-            )
-            for row, (picture, label) in enumerate(zip(pixels, labels, strict=True))
-        ]
-        assembled[name] = _assemble(_readable(entries, DataOptions()))
-    return ImageSet(assembled, description, characters=characters)
-
-
 def _readable(entries: list[Entry], options: DataOptions) -> list[Found]:
     facts = survey([entry.picture for entry in entries])
     failures = {entries[row].id: why for row, why in facts.failures.items()}
@@ -104,7 +79,10 @@ def _readable(entries: list[Entry], options: DataOptions) -> list[Found]:
             f"None of the {len(entries):,} images can be read:{describe_failures(first)}"
         )
     if failures and not options.skip_unreadable:
-        raise unreadable(failures)
+        raise HeadlabError(
+            f"Cannot read {len(failures):,} of the images. Replace them, or leave them out with "
+            f"--skip-unreadable:{describe_failures(failures)}"
+        )
     if failures:
         say(f"Skipped {len(failures):,} unreadable images:{describe_failures(failures)}")
     found = map(Found, entries, facts.digests.tolist(), facts.sides.tolist())
@@ -127,10 +105,12 @@ def _report_duplicates(images: list[Found], split_of: dict[str, str]) -> None:
         )
 
 
-def _turned(image: Found, turns: int) -> Found:
-    entry, suffix = image.entry, f"/rot{90 * turns:03}"
-    turned = Entry(entry.id + suffix, entry.label + suffix, entry.picture, None, entry.group)
-    return Found(turned, image.digest, image.side, turns)
+def _four_ways_up(image: Found) -> Iterator[Found]:
+    """Omniglot's usual split makes a class of each rotation."""
+    for turns in range(4):
+        entry, suffix = image.entry, f"/rot{90 * turns:03}"
+        turned = Entry(entry.id + suffix, entry.label + suffix, entry.picture, None, entry.group)
+        yield Found(turned, image.digest, image.side, turns)
 
 
 def _assemble(images: list[Found]) -> ImageSplit:

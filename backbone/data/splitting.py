@@ -77,9 +77,8 @@ def read_class_lists(folder: Path) -> Classes:
     classes: Classes = defaultdict(set)
     for path in sorted(folder.glob("*.txt")):
         if split := split_named(path.stem):
-            classes[split] |= {portable(line.strip()) for line in read_text(path).splitlines()} - {
-                ""
-            }
+            lines = read_text(path).splitlines()
+            classes[split] |= {portable(name) for line in lines if (name := line.strip())}
     if not any(classes.values()):
         raise HeadlabError(f"{folder} has no train.txt, val.txt or test.txt that lists classes.")
     if shared := shared_classes(classes):

@@ -1,15 +1,12 @@
 """ResNet checkpoints of RFS, SKD and FEAT, read as they are and without running pickled code."""
 
-import argparse
-import pickle
 import re
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from cache.errors import HeadlabError
+from cache.pickles import load_torch
 from cache.tensors import Tensors
 
 WRAPPERS = ("model", "params", "state_dict")
@@ -22,7 +19,9 @@ class ForeignCheckpoint:
     """A file's tensors, parted into the network's and those of the heads beside it."""
 
     def __init__(self, path: Path) -> None:
-        content = _unpickle(path)
+        content = load_torch(path)
+        if not isinstance(content, dict):
+            raise HeadlabError(f"{path} holds a {type(content).__name__}, not named weights.")
         named = next((content[key] for key in WRAPPERS if key in content), content)
         if not isinstance(named, dict) or not all(isinstance(t, Tensor) for t in named.values()):
             raise HeadlabError(f"{path} has no weights under {', '.join(WRAPPERS)} or at its top.")
@@ -49,18 +48,3 @@ class ForeignCheckpoint:
     @property
     def trained_splits(self) -> tuple[str, ...]:
         return ("train", "val") if getattr(self._options, "use_trainval", False) else ("train",)
-
-
-def _unpickle(path: Path) -> dict[str, Any]:
-    try:
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except PermissionError:
-        raise
-    except Exception as error:  # a damaged pickle raises all kinds
-        code = isinstance(error, pickle.UnpicklingError) and re.search(r"GLOBAL (\S+)", str(error))
-        cause = f"names code ({code[1]}), which is never run" if code else "cannot be read"
-        raise HeadlabError(f"{path} is not a usable checkpoint: it {cause}.") from None
-    if not isinstance(content, dict):
-        raise HeadlabError(f"{path} holds a {type(content).__name__}, not named weights.")
-    return content

@@ -31,9 +31,7 @@ class History:
 
     pretraining: str = "unknown"
     trained_classes: list[str] = field(default_factory=list)  # in any generation
-    base_classes: list[str] = field(
-        default_factory=list
-    )  # the last run's, in its classifier's order
+    base_classes: list[str] = field(default_factory=list)  # the last run's, in its own order
     training: str | None = None  # the fingerprint of that run
     plan: dict[str, Any] = field(default_factory=dict)
     curve: list[dict[str, Any]] = field(default_factory=list)
@@ -48,9 +46,7 @@ class Backbone:
     blueprint: Blueprint
     preprocessing: Preprocessing
     history: History = field(default_factory=History, repr=False)
-    beside: Tensors = field(
-        default_factory=dict, repr=False
-    )  # the recipe's own, such as classifiers
+    beside: Tensors = field(default_factory=dict, repr=False)  # the recipe's classifiers and such
     extras: Tensors = field(default_factory=dict, repr=False)  # what stage two gets of those
 
     def __post_init__(self) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from torch import nn
@@ -13,13 +13,7 @@ from cache.errors import HeadlabError
 from cache.files import read_typed, write_json
 from cache.fingerprints import fingerprint
 from cache.progress import say
-from cache.tensors import (
-    load_every_tensor,
-    prefixed,
-    read_tensors,
-    under,
-    write_tensors,
-)
+from cache.tensors import load_every_tensor, prefixed, read_tensors, under, write_tensors
 
 FORMAT, FORMAT_VERSION = "headlab network", 1
 MARKER, WEIGHTS = "network.json", "weights.safetensors"
@@ -50,7 +44,7 @@ def save_backbone(backbone: Backbone, folder: Path, state: State = "finished") -
         tensors = prefixed("network.", backbone.network.state_dict())
         tensors |= prefixed("beside.", backbone.beside) | prefixed("extras.", backbone.extras)
         write_tensors(folder / WEIGHTS, tensors, description.fingerprint)
-    header: dict[str, Any] = {"format": FORMAT, "format_version": FORMAT_VERSION}
+    header = {"format": FORMAT, "format_version": FORMAT_VERSION}
     write_json(folder / MARKER, header | msgspec.to_builtins(description))
 
 

@@ -11,6 +11,8 @@ from backbone.options import TrainOptions
 from backbone.training.plans import Plan
 from cache.tensors import Tensors
 
+FIRST_SCALE = 10.0  # of logits that are made from unit-length embeddings
+
 HeadMaker = Callable[[int], nn.Module]  # from the embedding's width
 
 

@@ -10,23 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from backbone.recipes.base import Ingredients, Recipe
+from backbone.recipes.base import FIRST_SCALE, Ingredients, Recipe
 from cache.tensors import Tensors, prefixed
 
 
 class ProtoNet(nn.Module):
-    """Snell et al. (2017): minus the squared distance to each class's mean, times a learned scale.
+    """Snell et al. (2017): minus the squared distance to a class's mean, times a learned scale."""
 
-    Without `ways` it reads their number from the labels, which makes a GPU wait.
-    """
-
-    def __init__(self, ways: int | None = None, scale: float = 10.0) -> None:
+    def __init__(self, ways: int) -> None:
         super().__init__()
-        self.ways = ways
-        self.log_scale = nn.Parameter(torch.tensor(math.log(scale)))
+        self.ways = ways  # in training, where reading them from the labels would make a GPU wait
+        self.log_scale = nn.Parameter(torch.tensor(math.log(FIRST_SCALE)))
 
     def forward(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-        ways = self.ways if self.ways and self.training else int(labels.max()) + 1
+        ways = self.ways if self.training else int(labels.max()) + 1
         members = (labels[:, None, :] == torch.arange(ways, device=labels.device)[:, None]).float()
         means = members @ support / members.sum(2, keepdim=True)  # [B, ways, d]
         # The query's own length is the same for every class, so it is left out.

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from backbone.recipes.base import Ingredients, Recipe
+from backbone.recipes.base import FIRST_SCALE, Ingredients, Recipe
 from cache.tensors import Tensors
-
-FIRST_SCALE = 10.0
 
 
 class ShotFree(Recipe):

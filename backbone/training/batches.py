@@ -41,10 +41,7 @@ class Batches:
         self.resident = torch.from_numpy(pixels).to(hardware.device) if fits else None
 
     def at(self, step: int) -> Batch:
-        upload, share = (
-            self.hardware.upload,
-            slice(self.hardware.rank, None, self.hardware.processes),
-        )
+        upload, share = self.hardware.upload, self.hardware.processes.share
         rows = self.rows(step)
         random = np.random.default_rng([VIEWS, step, self.seed])
         draws = random.random((*rows.shape, DRAWS), np.float32)[share].reshape(-1, DRAWS)

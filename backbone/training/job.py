@@ -1,19 +1,13 @@
 """A training run and its folder: starting, resuming, and leaving the best network there."""
 
 import copy
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 
-import numpy as np
-from torch import nn
-
-from backbone.augmentation import AUGMENTATION_RULES, Viewer
+from backbone.augmentation import AUGMENTATION_RULES
 from backbone.data.benchmarks import BENCHMARKS
 from backbone.data.imageset import ImageSet
-from backbone.embedding import Embedder
 from backbone.hardware import Hardware
 from backbone.networks.loading import Source, is_architecture
 from backbone.networks.model import Backbone, History
@@ -27,21 +21,18 @@ from backbone.networks.saving import (
 )
 from backbone.options import RunOptions, TrainOptions
 from backbone.recipes.base import HeadMaker
-from backbone.training import batches
+from backbone.training.batches import WEIGHTS, Batches
 from backbone.training.folder import CHECKPOINT, claim
-from backbone.training.loop import Diverged, Log, Loop, Scores, read_checkpoint
+from backbone.training.loop import Diverged, Log, Loop
 from backbone.training.plans import EPISODIC
 from backbone.training.preparing import READ_BY, gather_ingredients, make_recipe, training_viewer
 from backbone.training.stepping import Stepper
+from backbone.training.validating import Scoring, Validator, describe_scores
 from cache.errors import HeadlabError
 from cache.files import owning
 from cache.fingerprints import fingerprint
+from cache.progress import say
 from cache.tensors import fingerprint_tensors, snapshot, under
-
-VALIDATION_IMAGES = 10_000
-
-# From raw validation embeddings [n, d], their rows in the split, and any head in training.
-Validation = Callable[[np.ndarray, np.ndarray, nn.Module | None], Scores]
 
 
 class Training:
@@ -60,8 +51,8 @@ class Training:
         self.origins = [
             Path(each).expanduser().resolve() for each in named if not is_architecture(each)
         ]
-        self.hardware = Hardware.shared(run)
-        with self.hardware.seeded(batches.WEIGHTS, run.seed):
+        self.from_scratch, self.hardware = is_architecture(source), Hardware.shared(run)
+        with self.hardware.seeded(WEIGHTS, run.seed):
             self.given = gather_ingredients(data, source, run, options, self.hardware, make_head)
             self.recipe = make_recipe(self.given, data)
         self.start = copy.deepcopy(self.given.backbone)  # stays on the CPU
@@ -76,10 +67,10 @@ class Training:
         }
         self.fingerprint = self._fingerprint(source, custom_head=make_head is not None)
 
-    def run(self, out: Path, validate: Validation | None = None) -> Backbone:
+    def run(self, out: Path, score: Scoring | None = None) -> Backbone:
         """Train into the folder `out`, unless it is up to date, and return the best network."""
-        hardware = self.hardware
-        if self.given.plan.schedule == "plateau" and validate is None:
+        hardware, processes = self.hardware, self.hardware.processes
+        if self.given.plan.schedule == "plateau" and score is None:
             raise HeadlabError(
                 "The plateau schedule needs validation classes. Give another --schedule."
             )
@@ -88,24 +79,30 @@ class Training:
                 f"{out} holds the network that this run starts from. Give another --out."
             )
         untrained = self._described(Log(self.fingerprint))
-        hardware.require_alike(self.fingerprint)
+        processes.require_alike(self.fingerprint)
         with ExitStack() as held:
-            hardware.by_leader(lambda: held.enter_context(owning(out, MARKER, FORMAT)))
-            if not hardware.by_leader(lambda: claim(out, untrained, self.overwrite)):
+            processes.by_leader(lambda: held.enter_context(owning(out, MARKER, FORMAT)))
+            if not processes.by_leader(lambda: claim(out, untrained, self.overwrite)):
                 with hardware.working(), hardware.seeded(self.seed):
-                    self._train(out, validate)
-            hardware.wait_for_all()
+                    self._train(out, score)
+            processes.wait_for_all()
             saved = read_description(out)
             trained = read_weights(out, saved, self.start.network)
-            hardware.wait_for_all()
+            processes.wait_for_all()
         return trained
+
+    def batches(self) -> Batches:
+        """Decodes the base images."""
+        base, episodic = self.data.splits["train"], self.given.options.recipe in EPISODIC
+        pixels, labels = base.pixels(self.viewer.source), base.items.labels
+        return Batches(pixels, labels, self.given.plan, episodic, self.seed, self.hardware)
 
     def _fingerprint(self, source: Source, custom_head: bool) -> str:
         start, teacher = self.start, self.given.teacher
         # Fresh weights follow from the seed, though their last bits differ between machines.
         origin = (
             [source]
-            if is_architecture(source)
+            if self.from_scratch
             else [start.fingerprint, fingerprint_tensors(start.beside)]
         )
         if teacher:
@@ -118,30 +115,32 @@ class Training:
             origin, splits, settings, asdict(start.preprocessing), AUGMENTATION_RULES
         )
 
-    def _train(self, out: Path, validate: Validation | None) -> None:
-        plan, hardware, base = self.given.plan, self.hardware, self.data.splits["train"]
+    def _train(self, out: Path, score: Scoring | None) -> None:
+        plan, hardware, processes = self.given.plan, self.hardware, self.hardware.processes
         loop = Loop(Stepper(self.recipe, self.viewer), out / CHECKPOINT, self.fingerprint)
         if loop.checkpoint.exists():
-            loop.resume(read_checkpoint(loop.checkpoint, self.fingerprint))
-            hardware.say(f"Resuming {out} at step {loop.log.step:,} of {plan.steps:,}.")
-        hardware.say(
+            loop.resume()
+            say(f"Resuming {out} at step {loop.log.step:,} of {plan.steps:,}.")
+        say(
             f"Training {self._name} on {hardware.device} in {hardware.precision}: "
             f"{plan.steps:,} steps, {plan.epochs:g} epochs."
         )
-        episodic = self.given.options.recipe in EPISODIC
-        pixels = base.pixels(self.viewer.source)
-        source = batches.Batches(pixels, base.items.labels, plan, episodic, self.seed, hardware)
+        validate = None
+        if score and processes.leads:
+            validate = Validator(self.data, self.recipe, self.start, score)
+            if not self.from_scratch and not loop.log.step:
+                say(f"Before training: {describe_scores(validate())}")
         try:
-            loop.run(source, self.seed, self._validation(validate))
+            loop.run(self.batches(), self.seed, validate or dict)
         except Diverged as cause:
-            advice = hardware.by_leader(lambda: self._salvage(loop, out))
+            advice = processes.by_leader(lambda: self._salvage(loop, out))
             raise HeadlabError(f"Training diverged: {cause}. {advice}") from None
         finally:
-            base.release()
-        self._publish(loop, out, "finished")
-        if hardware.leads:
+            self.data.splits["train"].release()
+        if processes.leads:
+            self._publish(loop, out, "finished")
             loop.checkpoint.unlink(missing_ok=True)
-        hardware.say(f"Kept the network of step {loop.log.best_step:,} in {out}.")
+        say(f"Kept the network of step {loop.log.best_step:,} in {out}.")
 
     def _salvage(self, loop: Loop, out: Path) -> str:
         if not loop.fall_back():
@@ -152,29 +151,7 @@ class Training:
             "--learning-rate, with another --out or --overwrite."
         )
 
-    def _validation(self, validate: Validation | None) -> Callable[[], Scores]:
-        split = self.data.splits.get("val")
-        if validate is None or split is None or not self.hardware.leads:
-            return dict
-        labels = split.items.labels
-        most = max(20, VALIDATION_IMAGES // len(split.items.class_names))
-        members = (np.flatnonzero(labels == label) for label in np.unique(labels))
-        rows = np.concatenate([each[:: max(1, len(each) // most)][:most] for each in members])
-        viewer = Viewer(self.start.preprocessing, side=self.data.side)
-        return partial(self._validate, validate, viewer, split.pixels(viewer.source, rows), rows)
-
-    def _validate(
-        self, validate: Validation, viewer: Viewer, pixels: np.ndarray, rows: np.ndarray
-    ) -> Scores:
-        self.start.network.load_state_dict(self.recipe.network.state_dict())
-        raw = Embedder(self.start, self.hardware, viewer).embed_pixels(pixels)
-        if not (np.isfinite(raw).all() and raw.any(axis=1).all()):
-            return {"embeddings": np.nan}
-        return validate(raw, rows, getattr(self.recipe, "head", None))
-
     def _publish(self, loop: Loop, out: Path, state: State) -> None:
-        if not self.hardware.leads:
-            return
         self.recipe.load_state_dict(loop.best)
         self.start.network.load_state_dict(under("network.", loop.best))
         beside = {name: t for name, t in loop.best.items() if not name.startswith("network.")}

@@ -13,15 +13,14 @@ from torch import Tensor
 
 from backbone.training.batches import DROPOUT, Batches
 from backbone.training.stepping import Stepper
+from backbone.training.validating import Scores, describe_scores
 from cache.errors import HeadlabError
-from cache.progress import progress
+from cache.progress import progress, say
 from cache.tensors import Tensors, prefixed, read_tensors, snapshot, under, write_tensors
 
 CHECKPOINT_SECONDS = 30
 GPU_STEPS_UNWATCHED = 100  # looking at a loss makes the host wait for the GPU
 DIVERGED_AT = 100  # times the first loss
-
-Scores = dict[str, float]  # few-shot accuracies in percent, by the name of their setting
 
 
 class Diverged(Exception):
@@ -65,8 +64,8 @@ class Loop:
         self.log = Log(training)
         self.best: Tensors = {}
 
-    def resume(self, saved: tuple[Tensors, Log]) -> None:
-        tensors, self.log = saved
+    def resume(self) -> None:
+        tensors, self.log = read_checkpoint(self.checkpoint, self.log.training)
         self.stepper.restore(tensors)
         self.best = under("best.", tensors)
 
@@ -77,13 +76,10 @@ class Loop:
         losses: list[Tensor] = []
         saved_at = time.monotonic()
         steps = range(log.step, plan.steps)
-        shown: dict[str, Any] = {
-            "initial": log.step,
-            "total": plan.steps,
-            "disable": not hardware.leads,
-        }
-        for step in progress(steps, what="Training", unit="steps", **shown):
-            hardware.reseed(DROPOUT, step, hardware.rank, seed)
+        for step in progress(
+            steps, what="Training", unit="steps", initial=log.step, total=plan.steps
+        ):
+            hardware.reseed(DROPOUT, step, hardware.processes.rank, seed)
             losses.append(stepper.step(step, batches.at(step), plan.rate(step, log.curve)))
             validating = plan.validates_after(step + 1)
             if len(losses) < unwatched and not validating:
@@ -93,7 +89,7 @@ class Loop:
             if validating:
                 self._validate(validate)
             due = validating or time.monotonic() - saved_at > CHECKPOINT_SECONDS
-            if hardware.leads and due and self._finite():
+            if hardware.processes.leads and due and self._finite():
                 tensors = stepper.state() | prefixed("best.", self.best)
                 write_tensors(self.checkpoint, tensors, msgspec.json.encode(log).decode())
                 saved_at = time.monotonic()
@@ -106,20 +102,16 @@ class Loop:
         return bool(self.best)
 
     def _validate(self, validate: Callable[[], Scores]) -> None:
-        hardware, log = self.stepper.hardware, self.log
-        scores = hardware.from_leader(validate() if hardware.leads and self._finite() else None)
+        log, processes = self.log, self.stepper.hardware.processes
+        scores = processes.by_leader(lambda: validate() if self._finite() else None)
         if scores is None or not all(map(math.isfinite, scores.values())):
             raise Diverged(f"the weights or embeddings were no longer usable at step {log.step:,}")
         log.add_validation(scores)
         if log.best_step == log.step:
             self.best = snapshot(self.stepper.recipe.state_dict())
-        shown = "".join(
-            f", {name.replace('_', '-')} {score:.2f}%" for name, score in scores.items()
-        )
-        hardware.say(
-            f"Step {log.step:,} of {self.stepper.plan.steps:,}: "
-            f"loss {log.curve[-1]['loss']:.3f}{shown.replace(',', '; validation', 1)}"
-        )
+        steps, loss = self.stepper.plan.steps, log.curve[-1]["loss"]
+        validation = f"; {describe_scores(scores)}" if scores else ""
+        say(f"Step {log.step:,} of {steps:,}: loss {loss:.3f}{validation}")
 
     def _finite(self) -> bool:
         tensors = self.stepper.recipe.state_dict().values()

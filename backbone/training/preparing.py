@@ -77,9 +77,9 @@ def gather_ingredients(
     teacher = _teacher(data, source, run, options)
     backbone = _starting_point(data, source, run, options, teacher)
     plan = make_plan(options, base, data.benchmark, backbone.blueprint.architecture)
-    if plan.batch_size % hardware.processes:
+    if plan.batch_size % (processes := hardware.processes.count):
         raise HeadlabError(
-            f"{hardware.processes} processes cannot share a batch of {plan.batch_size} evenly. "
+            f"{processes} processes cannot share a batch of {plan.batch_size} evenly. "
             "Change --batch-size."
         )
     return Ingredients(backbone, len(base.class_names), plan, options, hardware, teacher, make_head)
@@ -154,9 +154,8 @@ def _starting_point(
         raise HeadlabError(
             f"skd starts from the teacher's weights, and {teacher.name} is no {source}."
         )
-    if teacher and replace(teacher.preprocessing, augmentation="none") != replace(
-        start.preprocessing, augmentation="none"
-    ):
+    usual = start.preprocessing.augmentation  # which alone may differ
+    if teacher and replace(teacher.preprocessing, augmentation=usual) != start.preprocessing:
         raise HeadlabError("The teacher and the student must share their preprocessing.")
     if options.identity_map == "lift":
         lift = start.dim, start.dim * options.identity_width

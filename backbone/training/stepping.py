@@ -54,7 +54,7 @@ class Stepper:
         self.scaler.scale(loss).backward()
         loss = loss.detach().clone()  # the next replay of a graph overwrites its outputs
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        self.hardware.average([loss, *gradients])
+        self.hardware.processes.average([loss, *gradients])
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()

@@ -3,6 +3,7 @@
 import copy
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -15,11 +16,14 @@ from backbone.networks.loading import Source, is_architecture, load_backbone
 from backbone.networks.model import Backbone
 from backbone.options import ExtractOptions, RunOptions, TrainOptions
 from backbone.recipes.base import HeadMaker
-from backbone.training.job import Training
 from backbone.training.preparing import check_request
 from cache.errors import HeadlabError
+from cache.progress import say
 from cache.store import Store
 from cache.writer import check_destination
+
+if TYPE_CHECKING:
+    from backbone.training.job import Training
 
 Place = str | os.PathLike[str]
 Head = nn.Module | HeadMaker
@@ -42,8 +46,7 @@ def train(
     """
     Hardware.shared(run)  # a missing GPU shows before the images are read
     check_request(backbone, training)
-    make_head = _head_maker(training, head)
-    return _run(Training(_opened(data, source), backbone, run, training, make_head), Path(out))
+    return _run(_job(_opened(data, source), backbone, run, training, head), Path(out))
 
 
 def extract(
@@ -56,8 +59,8 @@ def extract(
     extraction: ExtractOptions = EXTRACTION,
 ) -> Store:
     """Embed the images into the store `out`. An architecture is first trained, beside the store."""
-    hardware, store = Hardware.shared(run), Path(out)
-    existing = hardware.by_leader(lambda: check_destination(store))
+    processes, store = Hardware.shared(run).processes, Path(out)
+    existing = processes.by_leader(lambda: check_destination(store))
     check_request(backbone, training if is_architecture(backbone) else TRAINING)
     if training != TRAINING and not is_architecture(backbone):
         raise HeadlabError(
@@ -66,7 +69,7 @@ def extract(
         )
     images = _opened(data, source)
     if is_architecture(backbone):
-        job = Training(images, backbone, run, training, _head_maker(training, None))
+        job = _job(images, backbone, run, training)
         viewer_for(images, job.start, extraction.views, run)  # refuses before training, not after
         made_by = existing and existing["provenance"]["notes"].get("training")
         if existing and made_by != job.fingerprint and not run.overwrite:
@@ -78,7 +81,7 @@ def extract(
     else:
         trained = load_backbone(backbone, run.image_size, data=images)
     extract_store(images, trained, store, extraction.views, run)
-    hardware.say(f"{store}: {images.description}, {trained.dim} dimensions.")
+    say(f"{store}: {images.description}, {trained.dim} dimensions.")
     return Store(store)
 
 
@@ -92,14 +95,26 @@ def _opened(data: Place | ImageSet, source: DataOptions) -> ImageSet:
     return data if isinstance(data, ImageSet) else open_data(data, source)
 
 
-def _run(job: Training, out: Path) -> Backbone:
+def _job(
+    data: ImageSet,
+    backbone: Source,
+    run: RunOptions,
+    training: TrainOptions,
+    head: Head | None = None,
+) -> "Training":
+    from backbone.training.job import Training  # it loads Numba, which embedding does without
+
+    return Training(data, backbone, run, training, _head_maker(training, head))
+
+
+def _run(job: "Training", out: Path) -> Backbone:
     from headlab.workflows.validation import FewShotValidation
 
     split = job.data.splits.get("val")
     validation = FewShotValidation(split.items) if split else None
     if validation and validation.possible():
         return job.run(out, validation)
-    job.hardware.say("There are no validation episodes, so the last network is the one kept.")
+    say("There are no validation episodes, so the last network is the one kept.")
     return job.run(out)
 
 

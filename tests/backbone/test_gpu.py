@@ -11,13 +11,10 @@ from torch import nn
 from backbone.hardware import Hardware
 from backbone.networks.resnet import Block, DropBlock
 from backbone.options import ExtractOptions, RunOptions
-from backbone.training.batches import Batches
-from backbone.training.job import Training
-from backbone.training.plans import EPISODIC
 from backbone.training.stepping import Stepper
 from cache.errors import HeadlabError
 from headlab.workflows.stage_one import extract, train
-from tests.backbone.toys import options, toy_data, toy_network
+from tests.backbone.toys import options, prepared, toy_data, toy_network
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
@@ -40,20 +37,13 @@ def test_mixed_precision_learns_and_embeds_as_float32_does(device, precision, tm
         assert cosines.min() > 0.999
 
 
-def prepared(network, **values):
-    data, chosen = toy_data(), options(**values)
-    job, base = Training(data, network, chosen["run"], chosen["training"]), data.splits["train"]
-    pixels, episodic = base.pixels(job.viewer.source), chosen["training"].recipe in EPISODIC
-    return job, Batches(pixels, base.items.labels, job.given.plan, episodic, 0, job.hardware)
-
-
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_a_first_step_that_overflows_float16_leaves_no_momentum(device, monkeypatch):
-    job, batches = prepared(toy_network(), device=device, precision="float16")
+    job = prepared(toy_network(), device=device, precision="float16")
     stepper = Stepper(job.recipe, job.viewer)
     stepper.scaler = torch.amp.GradScaler(device, init_scale=2.0**100)
     monkeypatch.setattr(torch, "empty_like", lambda like: torch.full_like(like, torch.nan))
-    stepper.step(0, batches.at(0), 0.01)
+    stepper.step(0, job.batches().at(0), 0.01)
     momenta = [t for name, t in stepper.state().items() if name.endswith("momentum_buffer")]
     assert momenta and not any(momentum.any() for momentum in momenta)
 
@@ -62,12 +52,13 @@ def test_a_first_step_that_overflows_float16_leaves_no_momentum(device, monkeypa
 def test_a_loss_is_one_graph_that_needs_nothing_from_the_host(recipe, monkeypatch):
     """The meta device holds no numbers, and refuses to mix with tensors on the CPU."""
     small = nn.Sequential(Block(3, 8, DropBlock(2)), nn.AdaptiveAvgPool2d(1))
-    job, batches = prepared(small, recipe=recipe, batch_size=2)
+    job = prepared(small, recipe=recipe, batch_size=2)
+    batch = job.batches().at(0)
     monkeypatch.setattr(Hardware, "autocast", lambda self: nullcontext())
     job.recipe.hardware = replace(job.hardware, device=torch.device("meta"))
     stepper = Stepper(job.recipe, job.viewer)
     traced = torch.compile(stepper.loss, backend="eager", fullgraph=True, dynamic=False)
-    traced(*(tensor.to("meta") for tensor in batches.at(0))).backward()
+    traced(*(tensor.to("meta") for tensor in batch)).backward()
     assert all(parameter.grad.is_meta for parameter in stepper.parameters.values())
 
 
@@ -89,10 +80,8 @@ def test_without_a_compiler_auto_goes_on_and_on_says_why(monkeypatch, capsys):
 @pytest.mark.parametrize("recipe", ["rotation", "shot-free", "episodic"])
 def test_steps_never_make_the_host_wait(recipe, compiled):
     torch.compiler.reset()  # earlier cases would count towards the limit on recompiling
-    job, batches = prepared(
-        "resnet12", recipe=recipe, device="cuda", precision="auto", compile=compiled
-    )
-    stepper, losses = Stepper(job.recipe, job.viewer), []
+    job = prepared("resnet12", recipe=recipe, device="cuda", precision="auto", compile=compiled)
+    stepper, batches, losses = Stepper(job.recipe, job.viewer), job.batches(), []
     try:
         for step in range(30):
             torch.cuda.set_sync_debug_mode("error" if step >= 10 else "default")

@@ -2,8 +2,8 @@
 
 import os
 import subprocess
-import sys
 
+from tests.backbone.toys import TORCHRUN
 from tests.helpers import REPOSITORY
 
 SCRIPT = """
@@ -33,9 +33,8 @@ def test_every_process_gives_the_cause_of_a_refusal(tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine" / "notes.txt").write_text("mine")
     (tmp_path / "script.py").write_text(SCRIPT)
-    launch = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1"
     finished = subprocess.run(
-        [sys.executable, *launch.split(), tmp_path / "script.py", tmp_path],
+        [*TORCHRUN, tmp_path / "script.py", tmp_path],
         env=os.environ | {"PYTHONPATH": str(REPOSITORY)},
         capture_output=True,
         text=True,

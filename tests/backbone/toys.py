@@ -1,5 +1,6 @@
 """A tiny data set, a tiny network, and short runs on them."""
 
+import sys
 from dataclasses import fields
 
 import numpy as np
@@ -7,10 +8,15 @@ import torch
 from PIL import Image
 from torch import nn
 
-from backbone.data.sources import from_arrays
+from backbone.data.imageset import ImageSet, ImageSplit
+from backbone.data.parallel import survey
 from backbone.options import RunOptions, TrainOptions
+from backbone.training.job import Training
+from cache.labelling import number_items
 
 CLASSES = {"train": 6, "val": 5, "test": 5}
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+TORCHRUN += ["--standalone", "--local-addr=127.0.0.1"]
 
 
 def toy_arrays(seed=0, each=12, side=16):
@@ -26,12 +32,21 @@ def toy_arrays(seed=0, each=12, side=16):
     return splits
 
 
+def toy_split(split, pixels, names):
+    items = number_items([f"{split}/{row:06}" for row in range(len(names))], names)
+    return ImageSplit(items, pixels, survey(pixels).digests, side=pixels.shape[1])
+
+
 def toy_data(**settings):
-    return from_arrays(toy_arrays(**settings))
+    splits = {
+        split: toy_split(split, pixels, [f"{split} {label:03}" for label in labels])
+        for split, (pixels, labels) in toy_arrays(**settings).items()
+    }
+    return ImageSet(splits)
 
 
-def write_toy_folders(folder):
-    for split, (pixels, labels) in toy_arrays().items():
+def write_toy_folders(folder, **settings):
+    for split, (pixels, labels) in toy_arrays(**settings).items():
         for row, (image, label) in enumerate(zip(pixels, labels, strict=True)):
             path = folder / split / f"{split} {label:03}" / f"{row:06}.png"
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,6 +67,12 @@ def options(**values):
         values.setdefault("batch_size", 8)
     run = {f.name: values.pop(f.name) for f in fields(RunOptions) if f.name in values}
     return {"run": RunOptions(**run), "training": TrainOptions(**values)}
+
+
+def prepared(source, data=None, head=None, **values):
+    """A short run that has not begun."""
+    chosen = options(**values)
+    return Training(data or toy_data(), source, chosen["run"], chosen["training"], head)
 
 
 def with_used_batch_norm(network, size):

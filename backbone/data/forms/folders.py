@@ -16,13 +16,13 @@ CONTAINERS = {"images", "image", "imgs", "img", "photos", "pictures", "jpegimage
 
 def read_folders(tree: Tree, options: DataOptions) -> Catalogue:
     top, folders = _unwrap(tree)
-    if not folders or (len(folders) == 1 and "/".join(folders[0]).lower() in CONTAINERS):
+    heads = {folder[0] for folder in folders}
+    nested = any(len(folder) > 1 for folder in folders)
+    if not folders or (not nested and not options.class_depth and all(map(_names_no_class, heads))):
         raise HeadlabError(
             f"{tree.root} has images but no class folders. Put each class in a folder of its own, "
             "or give a CSV file of paths and labels."
         )
-    heads = {folder[0] for folder in folders}
-    nested = any(len(folder) > 1 for folder in folders)
     if nested and heads & OMNIGLOT_HALVES:  # its authors keep subsets of these two beside them
         folders, start = [folder for folder in folders if folder[0] in OMNIGLOT_HALVES], 1
     elif all(map(split_named, heads)) and nested:
@@ -52,6 +52,10 @@ def read_folders(tree: Tree, options: DataOptions) -> Catalogue:
         say(f"Passed over {len(loose):,} images that are in no class folder: {listing(loose, 4)}.")
     tree.report_passed_over()
     return Catalogue(entries)
+
+
+def _names_no_class(name: str) -> bool:
+    return name.lower() in CONTAINERS or split_named(name) is not None
 
 
 def _group(folder: Folder, class_levels: int) -> str | None:

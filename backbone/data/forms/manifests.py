@@ -48,10 +48,8 @@ def read_manifests(manifests: Mapping[Path, str | None], options: DataOptions) -
 def _entries(manifest: Path, split: str | None) -> Iterator[Entry]:
     table = read_csv(manifest, ("path", "label"))
     for line, cells in table.rows:
-        row, where = (
-            {name: cells[at] for name, at in table.columns.items()},
-            f"Line {line} of {manifest}",
-        )
+        row = {name: cells[at] for name, at in table.columns.items()}
+        where = f"Line {line} of {manifest}"
         for needed in ("path", "label"):
             if not row[needed]:
                 raise HeadlabError(f"{where} has no {needed}: {listing(filter(None, cells))}.")

@@ -163,12 +163,10 @@ def _names(labels: list[int], split: str, benchmark: Benchmark | None) -> dict[i
 
 def _benchmark_by_shape(entries: list[Entry]) -> Benchmark | None:
     classes = len({entry.label for entry in entries if entry.split == "train"})
-    shapes = {np.shape(entry.picture) for entry in entries[:1]}  # type: ignore[arg-type]
-    for benchmark in (CIFAR_FS, FC100, MINI):
-        if shapes == {(benchmark.size, benchmark.size, 3)} and classes == len(
-            benchmark.splits["train"]
-        ):
-            return benchmark
+    shapes = [np.shape(entry.picture) for entry in entries[:1]]  # type: ignore[arg-type]
+    for known in (CIFAR_FS, FC100, MINI):
+        if shapes == [(known.size, known.size, 3)] and classes == len(known.splits["train"]):
+            return known
     return None
 
 

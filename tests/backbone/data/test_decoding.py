@@ -8,12 +8,17 @@ import pytest
 from PIL import Image, ImageCms
 
 from backbone.data.decoding import Geometry, decode, examine
-from backbone.data.parallel import decode_all, decode_batches, survey
+from backbone.data.parallel import decode_batches, survey
 from backbone.data.png import sound_png_size
 
 RAMP = np.add.outer(np.arange(48) * 3, np.arange(64)).astype(np.uint8)
 PHOTO = Image.fromarray(np.dstack([RAMP, 255 - RAMP, RAMP // 2]))
 GEOMETRY = Geometry(24, 0.875)
+
+
+def decode_all(pictures, geometry):
+    _, pixels, failures = zip(*decode_batches(pictures, geometry), strict=True)
+    return np.concatenate(pixels), {row: why for some in failures for row, why in some.items()}
 
 
 def distance(path, image):

@@ -86,8 +86,9 @@ def test_a_class_that_skipping_empties_is_named(tmp_path, monkeypatch):
     assert said[-1].endswith("whole classes: b.")
 
 
-def test_a_lone_folder_of_images_beside_its_labels_is_not_a_class(tmp_path):
-    (folder(tmp_path, "images/1.png", "images/2.png") / "labels.csv").touch()
+@pytest.mark.parametrize("names", [("images/1.png", "images/2.png"), ("train/1.png", "test/2.png")])
+def test_folders_of_loose_images_beside_their_labels_are_not_classes(names, tmp_path):
+    (folder(tmp_path, *names) / "labels.csv").touch()
     with pytest.raises(HeadlabError, match="give a CSV"):
         open_data(tmp_path)
 

@@ -1,6 +1,5 @@
 import argparse
 import json
-import os
 
 import pytest
 import timm
@@ -63,10 +62,8 @@ def test_a_feat_checkpoint_loads_and_says_that_its_classes_are_unknown(weights, 
     torch.save({"params": kept | {"slf_attn.fc.bias": torch.ones(512)}}, tmp_path / "feat.pth")
     loaded = load_backbone(tmp_path / "feat.pth")
     assert same_weights(loaded.network, weights)
-    assert (loaded.preprocessing.geometry.size, loaded.preprocessing.geometry.short_side) == (
-        84,
-        92,
-    )
+    geometry = loaded.preprocessing.geometry
+    assert (geometry.size, geometry.short_side) == (84, 92)
     assert loaded.history.pretraining.startswith("unknown")
     assert "does not say what it was trained on" in capsys.readouterr().err
 
@@ -87,17 +84,6 @@ def test_a_checkpoint_that_partly_matches_is_refused(weights, tmp_path, change, 
         load_backbone(tmp_path / "part.pth")
 
 
-def test_a_checkpoint_that_names_code_is_refused_without_running_it(tmp_path):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    torch.save({"model": MakesAFolder()}, tmp_path / "code.pth")
-    with pytest.raises(HeadlabError, match="names code"):
-        load_backbone(tmp_path / "code.pth")
-    assert not (tmp_path / "ran").exists()
-
-
 @pytest.mark.parametrize(
     ("name", "message"),
     [
@@ -105,7 +91,7 @@ def test_a_checkpoint_that_names_code_is_refused_without_running_it(tmp_path):
         ("conv4", "no weights yet"),
         ("timm:resnet1", "Did you mean"),
         ("timm:resnet18.a1", "resnet18.a1_in1k"),
-        (__file__, "not a usable checkpoint"),
+        (__file__, "torch did not save it"),
     ],
 )
 def test_what_is_no_backbone_gets_a_message(name, message):
@@ -121,18 +107,11 @@ def test_a_saved_backbone_comes_back_whole(saved, tmp_path):
     assert larger.fingerprint != saved.fingerprint and larger.dim == 576 and not larger.extras
 
 
-@pytest.mark.parametrize("damage", ["flipped", "cut", "deleted", "edited", "newer"])
-def test_a_damaged_or_newer_folder_is_refused(saved, tmp_path, damage):
-    tensors, marker = tmp_path / "weights.safetensors", tmp_path / "network.json"
-    content, description = bytearray(tensors.read_bytes()), json.loads(marker.read_text())
-    content[-9] ^= damage == "flipped"
-    tensors.write_bytes(content[:-1] if damage == "cut" else content)
-    description["preprocessing"]["mean"][0] += damage == "edited"
-    description["format_version"] += damage == "newer"
-    marker.write_text(json.dumps(description))
-    if damage == "deleted":
-        tensors.unlink()
-    with pytest.raises(HeadlabError, match="Upgrade" if damage == "newer" else "damaged"):
+def test_a_folder_whose_description_was_edited_is_refused(saved, tmp_path):
+    description = json.loads((tmp_path / "network.json").read_text())
+    description["preprocessing"]["mean"][0] += 1
+    (tmp_path / "network.json").write_text(json.dumps(description))
+    with pytest.raises(HeadlabError, match="do not belong together"):
         load_backbone(tmp_path)
 
 

@@ -5,13 +5,13 @@ import pytest
 
 import headlab
 from backbone.data.benchmarks import CIFAR_FS, FC100, MINI, TIERED
-from backbone.data.sources import from_arrays
+from backbone.data.imageset import ImageSet
 from backbone.networks.model import History
 from backbone.networks.seen import seen_classes
 from backbone.options import ExtractOptions
 from cache.errors import HeadlabError
 from headlab.workflows.stage_one import extract, train
-from tests.backbone.toys import options, toy_data, toy_network
+from tests.backbone.toys import options, toy_data, toy_network, toy_split
 
 CIFAR_BASE = sorted(CIFAR_FS.splits["train"])
 IN_BOTH = min(CIFAR_FS.splits["train"] & FC100.splits["test"])
@@ -39,9 +39,9 @@ IN_BOTH_IMAGENETS = min(TIERED.splits["train"] & MINI.splits["test"])
 def test_classes_are_matched_across_copies_that_name_them_differently(
     trained, benchmark, novel, seen
 ):
-    data = from_arrays({"test": (np.zeros((1, 2, 2, 3), np.uint8), [novel])})
+    splits = {"test": toy_split("test", np.zeros((1, 2, 2, 3), np.uint8), [novel])}
     history = History("64 base classes of CIFAR-FS", trained)
-    assert seen_classes(history, replace(data, benchmark=benchmark), "test") == [novel] * seen
+    assert seen_classes(history, ImageSet(splits, benchmark=benchmark), "test") == [novel] * seen
 
 
 def test_a_network_from_numbered_cifar_fs_is_not_scored_on_fc100_unawares(tmp_path, capsys):

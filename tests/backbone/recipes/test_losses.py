@@ -6,25 +6,20 @@ from torch import nn
 from torch.nn.functional import binary_cross_entropy, cosine_similarity, kl_div, normalize
 
 from backbone.networks.loading import load_backbone
-from backbone.training.batches import Batches
-from backbone.training.job import Training
 from backbone.training.stepping import Stepper
-from tests.backbone.toys import options, toy_data, toy_network
+from tests.backbone.toys import prepared, toy_data, toy_network
 
 DATA = toy_data()
 BASE = DATA.splits["train"]
 
 
 def prepare(source=None, head=None, **values):
-    chosen = options(**values)
     if source is None:
         source = load_backbone(toy_network(), 16)
         source.history.base_classes.extend(BASE.items.class_names)
         source.beside = {"classifier.weight": torch.randn(6, 32), "classifier.bias": torch.randn(6)}
-    job = Training(DATA, source, chosen["run"], chosen["training"], head)
-    episodic = values["recipe"] in ("shot-free", "episodic")
-    pixels = BASE.pixels(job.viewer.source)
-    return job, Batches(pixels, BASE.items.labels, job.given.plan, episodic, 0, job.hardware).at(0)
+    job = prepared(source, DATA, head, **values)
+    return job, job.batches().at(0)
 
 
 def in_evaluation(**values):

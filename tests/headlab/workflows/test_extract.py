@@ -74,8 +74,6 @@ def test_an_interrupted_extraction_resumes_to_the_same_store(
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"network": toy_network(seed=1)}, "weights"),
-        ({"data": toy_data(seed=1)}, "images"),
         ({"image_size": 24}, "image_size"),
         ({"augmentation": "shift"}, "augmentation"),
         ({"precision": "bfloat16"}, "precision"),

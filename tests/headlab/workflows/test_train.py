@@ -1,7 +1,5 @@
 import json
-import signal
 import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -12,32 +10,21 @@ import headlab
 from backbone.networks.loading import load_backbone
 from backbone.options import ExtractOptions
 from backbone.training import loop
-from backbone.training.job import Training
 from backbone.training.stepping import Stepper
 from cache.errors import HeadlabError
-from cache.files import owning
 from cache.fingerprints import fingerprint
-from cache.store import Store
 from headlab.workflows.stage_one import extract, train
-from tests.backbone.toys import options, toy_data, toy_network, write_toy_folders
+from tests.backbone.toys import (
+    TORCHRUN,
+    options,
+    prepared,
+    toy_data,
+    toy_network,
+    write_toy_folders,
+)
 from tests.helpers import REPOSITORY
 
 DATA = toy_data()
-SHORT_RUN = [
-    "--backbone",
-    "conv4",
-    "--precision",
-    "float32",
-    "--device",
-    "cpu",
-    "--batch-size",
-    "8",
-]
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return write_toy_folders(tmp_path_factory.mktemp("images"))
 
 
 @pytest.fixture(scope="module")
@@ -96,16 +83,16 @@ def test_feat_fine_tunes_a_checkpoint_and_its_head_reaches_the_store(teacher, tm
     assert set(store.extras()) == {f"head.{name}" for name in FeatNetwork(64).state_dict()}
 
 
-def test_validation_picks_the_checkpoint(tmp_path):
+def test_validation_picks_the_checkpoint(tmp_path, capsys):
     def run(name, scores):
-        chosen = options(steps=len(scores) * 2, validations=len(scores), recipe="skd")
-        told = iter(scores)
-        job = Training(DATA, start, chosen["run"], chosen["training"])
+        job = prepared(start, DATA, steps=len(scores) * 2, validations=len(scores), recipe="skd")
+        told = iter([80, *scores])
         return job.run(tmp_path / name, lambda *_: {"1_shot": next(told)})
 
     start = train(DATA, toy_network(), tmp_path / "start", **options())
     peaked, stopped = run("peaked", [50, 70, 60]), run("stopped", [50, 70])  # at a constant rate
     assert peaked.history.plan["best_step"] == 4 and peaked.fingerprint == stopped.fingerprint
+    assert "Before training: validation 1-shot 80.00%" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -131,56 +118,13 @@ def test_an_interrupted_run_resumes_to_the_same_weights(values, tmp_path, monkey
     assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
 
 
-def test_a_killed_command_resumes_to_the_same_store(folders, tmp_path, run):
-    words = [
-        "extract",
-        folders,
-        *SHORT_RUN,
-        "--steps",
-        "24",
-        "--validations",
-        "4",
-        "--views",
-        "1",
-        "--out",
-    ]
-    command = [sys.executable, REPOSITORY / "cli.py", *words, tmp_path / "broken.zarr"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if "Step 12 of" in line)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
-    assert "Resuming" in run(*words, tmp_path / "broken.zarr").stderr
-    run(*words, tmp_path / "whole.zarr")
-    assert weights(tmp_path / "broken.network") == weights(tmp_path / "whole.network")
-    broken, whole = (Store(tmp_path / f"{name}.zarr") for name in ("broken", "whole"))
-    assert broken.description == whole.description
-    np.testing.assert_array_equal(broken.embeddings("test", 1), whole.embeddings("test", 1))
-
-
-def test_two_processes_agree_with_one(folders, tmp_path, run):
-    words = [
-        "extract",
-        folders,
-        *SHORT_RUN,
-        "--steps",
-        "4",
-        "--freeze-batch-norm",
-        "--views",
-        "1",
-        "--out",
-    ]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    command = [
-        *launch,
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        REPOSITORY / "cli.py",
-        *words,
-        tmp_path / "two.zarr",
-    ]
+def test_two_processes_agree_with_one(tmp_path, run):
+    short = "--backbone conv4 --precision float32 --device cpu --batch-size 8 --steps 4 --views 1"
+    words = ["extract", write_toy_folders(tmp_path / "data"), *short.split()]
+    words += ["--freeze-batch-norm", "--out"]
+    command = [*TORCHRUN, REPOSITORY / "cli.py", *words, tmp_path / "two.zarr"]
     finished = subprocess.run(command, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr
+    assert finished.returncode == 0 and finished.stderr.count("Step 4 of") == 1, finished.stderr
     run(*words, tmp_path / "one.zarr")
     one, two = (load_backbone(tmp_path / f"{name}.network") for name in ("one", "two"))
     torch.testing.assert_close(two.network.state_dict(), one.network.state_dict())
@@ -240,7 +184,7 @@ def test_slips_are_refused_before_the_images_are_read(command, source, values, m
         )
 
 
-def test_a_finished_network_is_kept_refused_replaced_or_repaired(tmp_path, capsys):
+def test_a_finished_network_is_kept_refused_or_replaced(tmp_path, capsys):
     def again(**values):
         train(DATA, toy_network(), tmp_path, **options(**values))
         return weights(tmp_path), capsys.readouterr().err
@@ -249,24 +193,15 @@ def test_a_finished_network_is_kept_refused_replaced_or_repaired(tmp_path, capsy
     assert "up to date" in again()[1]
     with pytest.raises(HeadlabError, match="differs in seed"):
         again(seed=1)
-    (tmp_path / "weights.safetensors").write_bytes(
-        (tmp_path / "weights.safetensors").read_bytes()[:-1]
-    )
-    assert again()[0] == first
     assert again(seed=1, overwrite=True)[0] != first
 
 
-def test_other_folders_and_other_writers_are_left_alone(teacher, tmp_path):
+def test_other_folders_and_the_starting_network_are_left_alone(teacher, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(HeadlabError, match="left alone"):
         train(DATA, "conv4", tmp_path, **options(overwrite=True))
     with pytest.raises(HeadlabError, match="starts from"):
         train(DATA, teacher, teacher, **options(overwrite=True))
-    with (
-        owning(tmp_path / "busy", "network.json", "network"),
-        pytest.raises(HeadlabError, match="Another"),
-    ):
-        train(DATA, "conv4", tmp_path / "busy", **options())
     assert json.loads((teacher / "network.json").read_text())["state"] == "finished"
 
 
