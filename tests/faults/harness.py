@@ -1,17 +1,19 @@
 """Ways to make a real process fail: kills at random moments, and resource limits."""
 
+import atexit
+import json
 import random
 import resource
 import signal
 import subprocess
 import sys
+from functools import cache
 
 from tests.helpers import REPOSITORY
 
-# Runs a command in forks that die by SIGKILL just before their n-th change to the file system.
-# One fork follows another on the same output, so each also starts from what the last one left.
-KILLER = """
-import os, signal, sys
+# Runs each command that it is sent in a fork, so that the heavy imports are paid for once.
+SERVER = """
+import json, os, resource, signal, sys
 import cli
 
 def die_at(count):
@@ -24,32 +26,53 @@ def die_at(count):
                 os.kill(os.getpid(), signal.SIGKILL)
     sys.addaudithook(hook)
 
-for line in sys.stdin:
+for words, kill_at, largest_file in map(json.loads, sys.stdin):
     if not os.fork():
-        die_at(int(line))
+        if largest_file is not None:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+        if kill_at is not None:
+            die_at(kill_at)
         try:
-            cli.main(sys.argv[1:])
+            cli.main(words)
         except SystemExit as leaving:
             os._exit(leaving.code)
-    print("status", os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+    print("\\nstatus", os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 
-def killed_at_random(words, modules, moments, rounds):
-    """Yield after each of `rounds` attempts at the command. `modules` are imported just once."""
-    program = f"import {modules}\n{KILLER}"
-    command, chance = [sys.executable, "-c", program, *map(str, words)], random.Random(0)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=REPOSITORY, **pipes) as killer:
-        statuses = []
-        for moment in sorted(chance.sample(range(moments), rounds)):
-            print(moment, file=killer.stdin, flush=True)
-            statuses.append(
-                int(next(line for line in killer.stdout if line.startswith("status "))[7:])
-            )
-            yield
-        killer.stdin.close()
-    assert -signal.SIGKILL in statuses and set(statuses) <= {0, -signal.SIGKILL}
+@cache
+def _server(modules):
+    command = [sys.executable, "-u", "-c", f"import {modules}\n{SERVER}"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    server = subprocess.Popen(command, cwd=REPOSITORY, text=True, **pipes)
+    atexit.register(server.communicate)
+    return server
+
+
+def forked(words, modules, kill_at=None, largest_file=None):
+    """The command's exit status and all its output, from a process that has imported `modules`.
+
+    It dies by SIGKILL just before its `kill_at`-th change to the file system, and finds the disk
+    full once a file has `largest_file` bytes.
+    """
+    server, output = _server(modules), ""
+    print(json.dumps([[*map(str, words)], kill_at, largest_file]), file=server.stdin, flush=True)
+    for line in server.stdout:
+        if line.startswith("status "):
+            return int(line.split()[1]), output
+        output += line
+    raise AssertionError(output)
+
+
+def killed_at_random(words, modules, moments, rounds, first=0):
+    """Yield after each of `rounds` attempts at the command, each starting from what was left."""
+    statuses = []
+    for moment in sorted(random.Random(0).sample(range(first, moments), rounds)):
+        status, output = forked(words, modules, kill_at=moment)
+        assert status in (0, -signal.SIGKILL), output
+        statuses.append(status)
+        yield
+    assert -signal.SIGKILL in statuses
 
 
 def limited(kind, size):
