@@ -1,7 +1,6 @@
 """Closed-form embeddings that stress what tells the base classes apart."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -21,16 +20,26 @@ def class_means(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.stack([rows[members].mean(0) for members in np.split(pool.rows, pool.starts[1:-1])])
 
 
-class Spread:
+class Scatter:
     """The scatter of some rows about zero, scaled so that its mean eigenvalue is 1."""
 
     def __init__(self, rows: np.ndarray) -> None:
-        values, self.axes = np.linalg.eigh(rows.T @ rows)
-        self.values = values.clip(0) / max(values.mean(), 1e-30)
+        count, dim = rows.shape
+        if count < dim:  # the other eigenvalues are 0, and those directions stay as they are
+            self.axes, roots, _ = np.linalg.svd(rows.T, full_matrices=False)
+            values = roots**2
+        else:
+            values, self.axes = np.linalg.eigh(rows.T @ rows)
+        self.values = values.clip(0) / max(values.sum() / dim, 1e-30)
 
-    def power(self, exponent: float, shrinkage: float) -> np.ndarray:
-        """(1 + scatter / shrinkage) ** exponent, which infinite shrinkage makes the identity."""
-        return (self.axes * (1 + self.values / shrinkage) ** exponent) @ self.axes.T
+    def power(
+        self, exponent: float, shrinkage: float, first: np.ndarray | None = None
+    ) -> np.ndarray:
+        """`first` @ (1 + scatter / shrinkage) ** exponent. Infinite shrinkage changes nothing."""
+        scaled = self.axes * ((1 + self.values / shrinkage) ** exponent - 1)
+        if first is None:
+            return np.eye(len(scaled), dtype=scaled.dtype) + scaled @ self.axes.T
+        return first + first @ scaled @ self.axes.T
 
 
 @dataclass(frozen=True)
@@ -50,18 +59,17 @@ class LinearDiscriminant:
         self.rows, self.labels = rows, labels
         self.means = class_means(rows, labels)
         self.centre = self.means.mean(0)
-        self._between: dict[float, Spread] = {}
-
-    @cached_property
-    def _within(self) -> Spread:
-        return Spread(self.rows - self.means[self.labels])
+        self._within = Scatter(rows - self.means[labels])
+        self._whitenings: dict[float, tuple[np.ndarray, Scatter]] = {}
 
     def map(self, within: float, between: float) -> LinearMap:
         """The map for these two shrinkages."""
-        whitening = self._within.power(-1 / 2, within)
-        if within not in self._between:
-            self._between[within] = Spread(unit((self.means - self.centre) @ whitening))
-        return LinearMap(self.centre, whitening @ self._between[within].power(1 / 4, between))
+        if within not in self._whitenings:
+            whitening = self._within.power(-1 / 2, within)
+            of_means = Scatter(unit((self.means - self.centre) @ whitening))
+            self._whitenings[within] = whitening, of_means
+        whitening, of_means = self._whitenings[within]
+        return LinearMap(self.centre, of_means.power(1 / 4, between, whitening))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The choices behind `auto`, tried one at a time on validation episodes."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -40,6 +40,11 @@ class Choices:
     kernel: float = 0.0  # the kernel embedding's weight beside the linear one
     classifier: str = "proto"
 
+    @property
+    def maps(self) -> "Choices":
+        """Equal for choices that differ only in how the embedding's parts are used."""
+        return replace(self, kernel=bool(self.kernel), classifier="")
+
 
 # In this order, since the kernel embedding is costly and is built on the linear one.
 STEPS: dict[str, tuple[Any, ...]] = {
@@ -50,6 +55,7 @@ STEPS: dict[str, tuple[Any, ...]] = {
     "classifier": CLASSIFIERS,
 }
 UNTUNED_KERNEL = 0.6
+Parts = tuple[np.ndarray, np.ndarray | None]  # rows under the linear map, and under the kernel's
 
 
 @dataclass(frozen=True)
@@ -60,41 +66,39 @@ class Embedding:
     kernel_weight: float = 0.0
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
+        return self.joined(*self.parts(rows))
+
+    def parts(self, rows: np.ndarray) -> Parts:
         rows = unit(rows if self.power == 1 else np.sign(rows) * np.abs(rows) ** self.power)
-        if self.linear:
-            rows = self.linear(rows)
-        if self.kernel:
-            rows = unit(np.hstack([rows, self.kernel_weight * self.kernel(rows)]))
-        return rows
+        rows = self.linear(rows) if self.linear else rows
+        return rows, self.kernel(rows) if self.kernel else None
+
+    def joined(self, linear: np.ndarray, kernel: np.ndarray | None) -> np.ndarray:
+        return linear if kernel is None else unit(np.hstack([linear, self.kernel_weight * kernel]))
 
 
 class _Builder:
     """Embeddings from the base classes, keeping the costly parts between trials."""
 
     def __init__(self, base: Features | None) -> None:
-        self._discriminant, self._kernel = cache(self._fit_discriminant), cache(self._fit_kernel)
         self.base = base
+        self._discriminants: dict[tuple[int, float], LinearDiscriminant] = {}
+        self._kernels: dict[Choices, KernelMap] = {}
 
     def embedding(self, choices: Choices) -> Embedding:
-        if not choices.learned:
+        if self.base is None or not choices.learned:
             return Embedding()
-        linear = self._discriminant(choices.views, choices.power).map(
-            choices.within, choices.between
-        )
-        kernel = self._kernel(replace(choices, kernel=0, classifier="")) if choices.kernel else None
-        return Embedding(choices.power, linear, kernel, choices.kernel)
-
-    def _fit_discriminant(self, views: int, power: float) -> LinearDiscriminant:
-        assert self.base is not None
-        rows = _spread_over_classes(self.base, BASE_ROWS, 2)
-        averaged = self.base.table.averaged(views).embeddings[rows]
-        return LinearDiscriminant(Embedding(power)(averaged), self.base.labels[rows])
-
-    def _fit_kernel(self, choices: Choices) -> KernelMap:
-        fitted = self._discriminant(choices.views, choices.power)
-        return kernel_discriminant(
-            fitted.map(choices.within, choices.between)(fitted.rows), fitted.labels
-        )
+        if (key := (choices.views, choices.power)) not in self._discriminants:
+            sample = _spread_over_classes(self.base, BASE_ROWS, 2)
+            rows = Embedding(choices.power)(
+                self.base.table.averaged(choices.views).embeddings[sample]
+            )
+            self._discriminants[key] = LinearDiscriminant(rows, self.base.labels[sample])
+        fitted = self._discriminants[key]
+        linear = fitted.map(choices.within, choices.between)
+        if choices.kernel and choices.maps not in self._kernels:
+            self._kernels[choices.maps] = kernel_discriminant(linear(fitted.rows), fitted.labels)
+        return Embedding(choices.power, linear, self._kernels.get(choices.maps), choices.kernel)
 
 
 def choose(
@@ -126,13 +130,14 @@ def choose(
     return best, builder.embedding(best)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Trial:
     """The validation episodes on which all choices are compared."""
 
     validation: Features
     rows: np.ndarray
     protocol: Protocol
+    _latest: dict[Choices, Parts] = field(default_factory=dict)
 
     @classmethod
     def fitting(cls, validation: Features, wanted: Protocol) -> "_Trial | None":
@@ -152,15 +157,18 @@ class _Trial:
                 queries=min(15, smallest - most_shots),
             )
             trial = cls(validation, rows, protocol)
-            trial.accuracy(Choices(), Embedding())
+            trial.accuracy(Choices(learned=False), Embedding())
         except HeadlabError:
             return None
         return trial
 
     def accuracy(self, choices: Choices, embedding: Embedding) -> float:
         source, protocol = self.validation, self.protocol
+        if choices.maps not in self._latest:
+            rows = source.table.averaged(choices.views).embeddings[self.rows]
+            self._latest = {choices.maps: embedding.parts(rows)}
         features = Features(
-            embedding(source.table.averaged(choices.views).embeddings[self.rows]),
+            embedding.joined(*self._latest[choices.maps]),
             source.labels[self.rows],
             groups=None if source.groups is None else source.groups[self.rows],
         )
