@@ -190,7 +190,7 @@ def sweep_heads(
 @takes("options", MetaTrainOptions)
 def meta_train(store: str, head: str, out: Path, options: MetaTrainOptions) -> None:
     """Meta-train a head on a store's base classes, and save it."""
-    from headlab.metatraining.saving import meta_train
+    from headlab.metatraining.command import meta_train
 
     click.echo(meta_train(store, head, out, options))
 

@@ -1,28 +1,31 @@
 """FEAT (Ye et al., 2020): attention among the class means moves them before they are compared."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cache.draws.sampler import Shape
-from cache.options import option
+from cache.options import option, option_as_in
 from cache.progress import say
 from cache.tensors import load_every_tensor, under
-from headlab.contract.head import LinearHead
-from headlab.episodes.batch import Batch
 from headlab.episodes.features import Features
-from headlab.metatraining.head import LearnedHead, default
-from headlab.metatraining.layers import class_means, classify
+from headlab.metatraining.generating import GeneratingHead
+from headlab.metatraining.head import LearnedHead
+from headlab.metatraining.layers import class_means, classify, for_each_class, linear
+from headlab.metatraining.tasks import Tasks
 
 TEMPERATURE, AUXILIARY_WEIGHT, DROPOUT = 0.2, 0.1, 0.1
 
 
 class FeatNetwork(nn.Module):
-    """For unit-length features, which it stretches to sqrt(d), the length that LayerNorm gives."""
+    """For unit-length features, which it stretches to sqrt(d), the length that LayerNorm gives.
+
+    In training, `ways` says that episodes have that many classes, all of one size. Without it
+    they are counted from the labels, which makes a GPU wait.
+    """
 
     temperature: Tensor
 
@@ -32,44 +35,61 @@ class FeatNetwork(nn.Module):
         temperature: float = TEMPERATURE,
         auxiliary_weight: float = AUXILIARY_WEIGHT,
         dropout: float = DROPOUT,
+        ways: int | None = None,
     ) -> None:
         super().__init__()
-        self.root, self.auxiliary_weight = math.sqrt(dim), auxiliary_weight
+        self.root, self.auxiliary_weight, self.ways = math.sqrt(dim), auxiliary_weight, ways
         self.project, self.output = nn.Linear(dim, 3 * dim, bias=False), nn.Linear(dim, dim)
         self.dropout, self.norm = nn.Dropout(dropout), nn.LayerNorm(dim)
         self.register_buffer("temperature", torch.tensor(temperature))
         for parameter in self.output.parameters():  # training starts from the plain means
             nn.init.zeros_(parameter)
 
-    def adapt(self, members: Tensor, apart: Tensor | None = None) -> Tensor:
-        """A set [B, n, d] after attention. Pairs that `apart` [B, n, n] marks do not meet."""
-        tokens = self.root * members
-        queries, keys, values = self.project(tokens).chunk(3, dim=2)
-        appeal = queries @ keys.mT / self.root
-        if apart is not None:
-            appeal = appeal.masked_fill(apart, -torch.inf)
-        return self.norm(tokens + self.dropout(self.output(appeal.softmax(2) @ values))) / self.root
+    def adapt(self, members: Tensor) -> Tensor:
+        """Sets [..., n, d] after attention."""
+        tokens, apply = self.root * members, functional.linear if self.training else linear
+        queries, keys, values = apply(tokens, self.project.weight).chunk(3, dim=-1)
+        heard = (queries @ keys.mT / self.root).softmax(-1) @ values
+        change = self.dropout(apply(heard, self.output.weight, self.output.bias))
+        return self.norm(tokens + change) / self.root
 
-    def classifier(self, centres: Tensor) -> tuple[Tensor, Tensor]:
+    def classifier(self, means: Tensor) -> tuple[Tensor, Tensor]:
+        return self._nearest(self.adapt(means))
+
+    def forward(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
+        means = class_means(support, labels, self.ways if self.training else None)
+        return classify(query, *self.classifier(means))
+
+    def auxiliary_loss(
+        self,
+        support: Tensor,
+        labels: Tensor,
+        query: Tensor,
+        query_labels: Tensor,
+        sizes: Sequence[int] = (),
+    ) -> Tensor:
+        """Each image should be nearest to the centre of its own class, adapted as a set.
+
+        `sizes` counts each class's support and queries, which all the episodes agree on.
+        """
+        if not self.auxiliary_weight:
+            return support.new_zeros(())
+        classes, order = torch.cat([labels, query_labels], 1).sort(dim=1, stable=True)
+        episode = torch.arange(len(order), device=order.device)[:, None]
+        images = torch.cat([support, query], 1)[episode, order]
+        if not sizes and self.ways:
+            sizes = [images.shape[1] // self.ways] * self.ways
+        sizes = sizes or classes[0].bincount().tolist()
+        centres = for_each_class(lambda rows: self.adapt(rows).mean(-2), images, sizes)
+        logits = classify(images, *self._nearest(centres))
+        return self.auxiliary_weight * functional.cross_entropy(logits.mT, classes)
+
+    def _nearest(self, centres: Tensor) -> tuple[Tensor, Tensor]:
         """Minus a unit-length query's squared distance to each centre, over the temperature."""
         return 2 * centres / self.temperature, -(1 + centres.square().sum(2)) / self.temperature
 
-    def forward(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-        return classify(query, *self.classifier(self.adapt(class_means(support, labels))))
 
-    def auxiliary_loss(
-        self, support: Tensor, labels: Tensor, query: Tensor, query_labels: Tensor
-    ) -> Tensor:
-        """Each image should be nearest to the centre of its own class, adapted as a set."""
-        if not self.auxiliary_weight:
-            return support.new_zeros(())
-        images, classes = torch.cat([support, query], 1), torch.cat([labels, query_labels], 1)
-        adapted = self.adapt(images, classes[:, :, None] != classes[:, None])
-        logits = classify(images, *self.classifier(class_means(adapted, classes)))
-        return self.auxiliary_weight * functional.cross_entropy(logits.mT, classes)
-
-
-class Feat(LinearHead, LearnedHead):
+class Feat(GeneratingHead):
     """FEAT: the nearest class mean, after one layer of attention among the means."""
 
     name = "feat"
@@ -78,9 +98,9 @@ class Feat(LinearHead, LearnedHead):
     auxiliary_weight: float = option(AUXILIARY_WEIGHT, "Weight of the contrastive loss.", least=0)
     dropout: float = option(DROPOUT, "Dropout on the attention's output.", least=0, most=0.95)
     retrain: bool = option(False, "Train afresh, though the backbone was tuned with a FEAT head.")
-    steps: int = default(300, "steps")
-    augment: bool = default(False, "augment")
-    validations: int = default(6, "validations")
+    steps: int = option_as_in(LearnedHead, "steps", 300)
+    augment: bool = option_as_in(LearnedHead, "augment", False)
+    validations: int = option_as_in(LearnedHead, "validations", 6)
 
     def new_network(self, dim: int, classes: int) -> nn.Module:
         return FeatNetwork(dim, self.temperature, self.auxiliary_weight, self.dropout)
@@ -96,11 +116,9 @@ class Feat(LinearHead, LearnedHead):
         self.build_network(self.setting.dim, 0)
         load_every_tensor(self.network, under("head.", self.extras), "The store's FEAT head")
 
-    def weights(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        with torch.no_grad():
-            centres = self.runner.adapt(*self.upload(batch.means[0][..., : batch.dim]))
-            weights, biases = self.runner.classifier(centres)
-        return weights.cpu().numpy(), biases.cpu().numpy()
-
-    def block_size(self, shape: Shape, dim: int) -> int:
-        return 1280 // shape.max_ways
+    def loss(self, network: Any, tasks: Tasks) -> Tensor:
+        sizes = [shots + tasks.query.shape[1] // len(tasks.shots) for shots in tasks.shots]
+        auxiliary = network.auxiliary_loss(*tasks[:4], sizes)
+        return auxiliary + functional.cross_entropy(
+            self.logits(network, tasks).mT, tasks.query_labels
+        )

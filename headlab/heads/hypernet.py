@@ -8,26 +8,22 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from cache.devices import choose_device
 from cache.draws.sampler import Shape
 from cache.errors import HeadlabError
-from cache.options import option
-from headlab.contract.head import LinearHead
+from cache.options import option, option_as_in
 from headlab.episodes.batch import Batch
 from headlab.hypernetwork.bodies import Body, make_layer
 from headlab.hypernetwork.folding import FoldedGenerator
 from headlab.hypernetwork.network import Generator, Hypernetwork
 from headlab.hypernetwork.refining import descend
-from headlab.metatraining.head import LearnedHead, Optimizer, Schedule, default
+from headlab.metatraining.generating import MEANS_AT_ONCE, GeneratingHead
+from headlab.metatraining.head import LearnedHead, Optimizer, Schedule
 from headlab.metatraining.tasks import Tasks
 
-TOKENS_AT_ONCE = 1280
 
-
-class Hypernet(LinearHead, LearnedHead):
+class Hypernet(GeneratingHead):
     """The transformer hypernetwork, with a learned logit scale and a short schedule."""
 
     name = "hypernet"
@@ -48,10 +44,10 @@ class Hypernet(LinearHead, LearnedHead):
     learn_scale: bool = option(True, "Learn the scale, from that start.")
     lr_steps: int = option(0, "Steps of logistic regression from the output.", least=0, most=10**5)
     lr_C: float = option(1.0, "That regression's C.", least=1e-6, most=1e6)
-    steps: int = default(600, "steps")
-    learning_rate: float = default(3e-4, "learning_rate")
-    augment: bool = default(False, "augment")
-    validations: int = default(6, "validations")
+    steps: int = option_as_in(LearnedHead, "steps", 600)
+    learning_rate: float = option_as_in(LearnedHead, "learning_rate", 3e-4)
+    augment: bool = option_as_in(LearnedHead, "augment", False)
+    validations: int = option_as_in(LearnedHead, "validations", 6)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,29 +69,24 @@ class Hypernet(LinearHead, LearnedHead):
         generator = Generator(dim, width, nn.Sequential(*layers), self.start == "orthogonal")
         return Hypernetwork(generator, self.constrain, self.scale, self.learn_scale)
 
-    def loss(self, network: nn.Module, tasks: Tasks) -> Tensor:
-        assert isinstance(network, Hypernetwork)
-        episodes = tasks.support, tasks.labels, tasks.query, tasks.query_labels
-        return network.loss(*episodes, self.outlier_weight)
+    def loss(self, network: Any, tasks: Tasks) -> Tensor:
+        return network.loss(tasks.means, tasks.query, tasks.query_labels, self.outlier_weight)
 
     @cached_property
     def runner(self) -> Any:
-        network: Any = copy.deepcopy(self.network).to(choose_device(self.setting.device))
-        if (self.body, self.layers, self.attention_heads) == ("transformer", 1, 1):
-            network.generator = FoldedGenerator(network.generator, self.dtype)
-        return network
+        network = super().runner
+        if (self.body, self.layers, self.attention_heads) != ("transformer", 1, 1):
+            return network
+        folded = FoldedGenerator(network.generator, self.dtype)
+        return copy.deepcopy(network, memo={id(network.generator): folded})
 
     def weights(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        with torch.no_grad():
-            generated = self.runner.classifier(*self.upload(batch.means[0][..., : batch.dim]))
-        weights, biases = (tensor.cpu().numpy() for tensor in generated)
-        if self.lr_steps:
-            return descend(batch, weights, biases, self.lr_steps, self.lr_C)
-        return weights, biases
+        generated = super().weights(batch)
+        return descend(batch, *generated, self.lr_steps, self.lr_C) if self.lr_steps else generated
 
     def block_size(self, shape: Shape, dim: int) -> int:
         tokens = shape.max_ways ** (2 if self.body == "gnn" else 1)
-        return TOKENS_AT_ONCE // max(tokens, shape.supports // 8)
+        return MEANS_AT_ONCE // max(tokens, shape.supports // 8)
 
 
 class PaperHypernet(Hypernet):
@@ -103,17 +94,17 @@ class PaperHypernet(Hypernet):
 
     name = "hypernet-paper"
 
-    steps: int = default(10_000, "steps")
-    optimizer: Optimizer = default("sgd", "optimizer")
-    learning_rate: float = default(0.1, "learning_rate")
-    schedule: Schedule = default("halving", "schedule")
-    weight_decay: float = default(5e-4, "weight_decay")
-    augment: bool = default(True, "augment")
-    validations: int = default(20, "validations")
-    mlp_ratio: int = default(4, "mlp_ratio", Hypernet)
-    outlier_weight: float = default(0.5, "outlier_weight", Hypernet)
-    scale: float = default(1.0, "scale", Hypernet)
-    learn_scale: bool = default(False, "learn_scale", Hypernet)
+    steps: int = option_as_in(LearnedHead, "steps", 10_000)
+    optimizer: Optimizer = option_as_in(LearnedHead, "optimizer", "sgd")
+    learning_rate: float = option_as_in(LearnedHead, "learning_rate", 0.1)
+    schedule: Schedule = option_as_in(LearnedHead, "schedule", "halving")
+    weight_decay: float = option_as_in(LearnedHead, "weight_decay", 5e-4)
+    augment: bool = option_as_in(LearnedHead, "augment", True)
+    validations: int = option_as_in(LearnedHead, "validations", 20)
+    mlp_ratio: int = option_as_in(Hypernet, "mlp_ratio", 4)
+    outlier_weight: float = option_as_in(Hypernet, "outlier_weight", 0.5)
+    scale: float = option_as_in(Hypernet, "scale", 1.0)
+    learn_scale: bool = option_as_in(Hypernet, "learn_scale", False)
 
     def usual_width(self) -> int:
         return 1024 if self.training_shape().max_shots == 1 else 2048

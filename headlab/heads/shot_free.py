@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cache.draws.sampler import Shape
-from cache.options import option
+from cache.options import option, option_as_in
 from cache.progress import say
 from cache.tensors import Tensors
 from headlab.episodes.batch import Batch
 from headlab.episodes.features import Features
 from headlab.heads.cosine import Cosine
-from headlab.metatraining.head import LearnedHead, default
+from headlab.metatraining.head import LearnedHead
 from headlab.metatraining.tasks import Tasks
 from headlab.shotfree.network import ShotFreeNetwork
 from headlab.shotfree.solving import Fit, learn_classes, span
@@ -45,9 +45,9 @@ class ShotFree(LearnedHead):
     entropy_weight: float = option(1.0, "Weight of the predictions' entropy.", least=0)
     dropout: float = option(0.1, "Dropout on the features in training.", least=0, most=0.95)
     retrain: bool = option(False, "Meta-train, though the backbone was trained by shot-free.")
-    steps: int = default(500, "steps")
-    augment: bool = default(False, "augment")
-    validations: int = default(5, "validations")
+    steps: int = option_as_in(LearnedHead, "steps", 500)
+    augment: bool = option_as_in(LearnedHead, "augment", False)
+    validations: int = option_as_in(LearnedHead, "validations", 5)
     train_ways: int | None = option(None, "Ways in training [5, whatever the test].", least=2)
     train_shots: int | None = option(None, "Images a class beside the queries [1 to 5].", least=1)
 

@@ -1,6 +1,5 @@
 """What stands for T in equation 1. Each body maps tokens [B, N, t] to tokens [B, N, t]."""
 
-import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -21,14 +20,13 @@ class Transformer(nn.TransformerEncoderLayer):
             nn.init.zeros_(parameter)
 
     def forward(self, tokens: Tensor) -> Tensor:  # type: ignore[override]
-        """With so few tokens, torch's own attention spends longer arranging than multiplying."""
+        """With so few tokens, torch's own layer spends longer arranging than multiplying."""
         layer = self.self_attn
         projected = functional.linear(self.norm1(tokens), layer.in_proj_weight, layer.in_proj_bias)
-        queries, keys, values = projected.unflatten(2, (3, layer.num_heads, -1)).permute(
-            2, 0, 3, 1, 4
-        )
-        attention = (queries @ keys.mT / math.sqrt(layer.head_dim)).softmax(3)
-        tokens = tokens + layer.out_proj((attention @ values).transpose(1, 2).flatten(2))
+        parts = projected.to(tokens.dtype).unflatten(2, (3, layer.num_heads, -1))
+        with torch.autocast(tokens.device.type, enabled=False):  # too small to gain from bfloat16
+            heard = functional.scaled_dot_product_attention(*parts.permute(2, 0, 3, 1, 4))
+        tokens = tokens + layer.out_proj(heard.transpose(1, 2).flatten(2))
         return tokens + self.linear2(self.linear1(self.norm2(tokens)).relu())
 
 

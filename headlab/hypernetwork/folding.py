@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from headlab.hypernetwork.network import Generator
+from headlab.metatraining.layers import linear
 
 
 class FoldedGenerator(nn.Module):
@@ -28,15 +29,15 @@ class FoldedGenerator(nn.Module):
         enter, leave = generator.root * generator.w1, generator.w2 / generator.root
         centred = enter - enter.mean(0)  # tokens feed only LayerNorms, which remove their mean
         maps, offsets = _after_norm(layer.norm1, attention.in_proj_weight, attention.in_proj_bias)
-        query, key, value = _linear(maps, centred.T).chunk(3)
+        query, key, value = linear(maps, centred.T).chunk(3)
         query_offset, _, value_offset = offsets.chunk(3)  # the softmax cancels the keys' offset
         key = key / math.sqrt(len(key))
-        tell, told = _linear(attention.out_proj.weight, value.T), attention.out_proj(value_offset)
-        drift = _linear(leave, enter.T) - torch.eye(len(leave), device=leave.device)
-        outputs = drift, _linear(leave, tell.T), _linear(leave, layer.linear2.weight.T)
+        tell, told = linear(attention.out_proj.weight, value.T), attention.out_proj(value_offset)
+        drift = linear(leave, enter.T) - torch.eye(len(leave), device=leave.device)
+        outputs = drift, linear(leave, tell.T), linear(leave, layer.linear2.weight.T)
         steps = (
             (centred,),
-            (_linear(key.T, query.T), query_offset @ key),
+            (linear(key.T, query.T), query_offset @ key),
             (tell, told),
             _after_norm(layer.norm2, layer.linear1.weight, layer.linear1.bias),
             (torch.cat(outputs, 1), leave @ (told + layer.linear2.bias)),
@@ -47,24 +48,16 @@ class FoldedGenerator(nn.Module):
 
     def forward(self, p: Tensor) -> Tensor:
         rounded = p.to(self.dtype)
-        tokens = _linear(rounded, *self.enter)
+        tokens = linear(rounded, *self.enter)
         width = tokens.shape[2]
         u = p * (tokens.norm(dim=2, keepdim=True).float().square() / width + self.eps).rsqrt()
-        attention = (_linear(u.to(self.dtype), *self.ask).float() @ u.mT).softmax(2)
+        attention = (linear(u.to(self.dtype), *self.ask).float() @ u.mT).softmax(2)
         heard = (attention @ u).to(self.dtype)
-        tokens += _linear(heard, *self.tell)
-        hidden = _linear(functional.layer_norm(tokens, [width], eps=self.eps), *self.widen).relu_()
-        return p + _linear(torch.cat([rounded, heard, hidden], 2), *self.leave)
+        tokens += linear(heard, *self.tell)
+        hidden = linear(functional.layer_norm(tokens, [width], eps=self.eps), *self.widen).relu_()
+        return p + linear(torch.cat([rounded, heard, hidden], 2), *self.leave)
 
 
 def _after_norm(norm: nn.LayerNorm, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """A linear layer with the gains and offsets of the LayerNorm before it taken in."""
     return weight * norm.weight, weight @ norm.bias + bias
-
-
-def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A CPU's float32 goes to oneDNN, which on AMD is over twice as fast as torch's choice."""
-    if weight.dtype == torch.float32 and weight.is_cpu and torch.backends.mkldnn.is_available():
-        rows = rows.contiguous().to_mkldnn()
-        return functional.linear(rows, weight.contiguous(), bias).to_dense()
-    return functional.linear(rows, weight, bias)

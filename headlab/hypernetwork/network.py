@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from headlab.metatraining.layers import class_means, classify
+from headlab.metatraining.layers import classify, linear, members
 
 
 class Generator(nn.Module):
@@ -46,20 +46,17 @@ class Hypernetwork(nn.Module):
         scale = self.log_scale.exp()
         return scale * w, -scale * b
 
-    def forward(self, support: Tensor, labels: Tensor, query: Tensor) -> Tensor:
-        return classify(query, *self.classifier(class_means(support, labels)))
-
-    def loss(
-        self, support: Tensor, labels: Tensor, query: Tensor, answers: Tensor, outlier_weight: float
-    ) -> Tensor:
+    def loss(self, means: Tensor, query: Tensor, answers: Tensor, outlier_weight: float) -> Tensor:
         """Cross-entropy on each task's queries, and to the uniform label on the other tasks'."""
-        weights, biases = self.classifier(class_means(support, labels))
+        weights, biases = self.classifier(means)
         tasks, ways = biases.shape
         if tasks == 1 or not outlier_weight:
             return functional.cross_entropy(classify(query, weights, biases).mT, answers)
-        logits = classify(weights.flatten(0, 1), query.flatten(0, 1), query.new_zeros(1))
-        logits = logits.view(tasks, ways, tasks, -1) + biases[..., None, None]
-        surprise = -logits.log_softmax(1)  # [classifier's task, N, query's task, Q]
-        own = surprise.diagonal(dim1=0, dim2=2).permute(2, 0, 1)  # [task, N, Q]
-        outliers = (surprise.sum() - own.sum()) / (surprise.numel() - own.numel())
-        return own.gather(1, answers[:, None]).mean() + outlier_weight * outliers
+        with torch.autocast(query.device.type, enabled=False):
+            logits = linear(weights.flatten(0, 1), query.flatten(0, 1)) + biases.view(-1, 1)
+        # Each logit's share of the loss: [classifier's task, N, query's task, Q].
+        outliers = (tasks - 1) * answers.numel() * ways
+        shares = logits.new_full((tasks, ways, *answers.shape), outlier_weight / outliers)
+        own = members(answers, ways) / answers.numel()
+        shares.diagonal(dim1=0, dim2=2).copy_(own.permute(1, 2, 0))
+        return -(shares * logits.view_as(shares).log_softmax(1)).sum()

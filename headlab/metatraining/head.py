@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Container, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch.nn import functional
 from cache.devices import choose_device, has_fast_bfloat16
 from cache.draws.sampler import Shape
 from cache.errors import HeadlabError
-from cache.options import option, options_of
+from cache.options import option
 from cache.progress import say
 from cache.tensors import Tensors
 from headlab.contract.head import Head
@@ -26,7 +26,6 @@ from headlab.metatraining.planning import Plan, make_plan
 from headlab.metatraining.seeding import seeded
 from headlab.metatraining.tasks import Tasks
 
-T = TypeVar("T")
 Optimizer = Literal["sgd", "adamw"]
 Schedule = Literal["cosine", "halving", "constant"]
 Precision = Literal["auto", "float32"]
@@ -60,7 +59,9 @@ class LearnedHead(Head):
     schedule: Schedule = option("cosine", "cosine, constant, or halving after each fifth.")
     weight_decay: float = option(0.0, "Weight decay.", least=0)
     validations: int = option(10, "How often to validate, beside step 0.", least=1, most=10**5)
-    val_episodes: int = option(1000, "Episodes of each validation.", least=1, most=10**6)
+    val_episodes: int = option(
+        1000, "Episodes of each validation; fewer, if they are large.", least=1, most=10**6
+    )
     patience: int | None = option(None, "Stop after this many validations with no gain.", least=1)
     precision: Precision = option("auto", "auto is bfloat16 where the hardware has it.")
 
@@ -183,12 +184,6 @@ class LearnedHead(Head):
                 f"{plan.training.shape.max_ways} ways."
             )
         return plan
-
-
-def default(value: T, name: str, owner: type = LearnedHead) -> T:
-    """The option `name` of `owner`, with another default."""
-    known = options_of(owner)[name]
-    return option(value, known.help, least=known.least, most=known.most)
 
 
 def _span(what: str, least: int | None, most: int | None, low: int, high: int) -> tuple[int, int]:

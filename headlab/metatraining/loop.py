@@ -2,7 +2,8 @@
 
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,13 @@ from torch import Tensor, nn
 
 from cache.devices import choose_device
 from cache.errors import HeadlabError
+from cache.fingerprints import fingerprint
 from cache.progress import progress
 from cache.tensors import Tensors, prefixed, read_tensors, snapshot, under, write_tensors
 from headlab.metatraining.planning import Plan
 from headlab.metatraining.seeding import reseed, seeded
 from headlab.metatraining.tasks import Tasks, TaskSource
+from headlab.version import code_version
 
 if TYPE_CHECKING:
     from headlab.metatraining.head import LearnedHead
@@ -27,6 +30,7 @@ STEPS_UNWATCHED = 20  # looking at a loss makes the host wait for a GPU
 DIVERGED_AT = 100  # times the first loss
 VALIDATION_SEED = 2**40
 VALIDATION_ROWS = 4000  # in one batch
+LARGE_EPISODE = 500  # images; a larger one counts as several in validation
 HALVINGS = 5  # the hypernetwork paper halves the rate every 2,000 of 10,000 steps
 
 
@@ -35,6 +39,7 @@ class Log:
     """How far a run has come."""
 
     format_version: int = FORMAT_VERSION
+    key: str = ""  # of the training that it belongs to
     step: int = 0
     best_step: int = 0
     finished: bool = False
@@ -55,6 +60,17 @@ class Loop:
         self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
         network.to(self.device)
         self.optimizer = self._optimizer()
+
+    @cached_property
+    def key(self) -> str:
+        """All that decides the weights. The test episodes count only through the tasks' shape."""
+        head, hardware = self.head, (self.device.type, self.bfloat16)
+        options = {k: value for k, value in head.options.items() if k not in head.scoring_options}
+        supplies = [
+            supply and [supply.features.fingerprint, supply.classes, supply.shape]
+            for supply in (self.plan.training, self.plan.validation)
+        ]
+        return fingerprint(code_version(), options, head.training_shape(), supplies, hardware)
 
     def run(self, checkpoint: Path | None = None) -> None:
         """Go on to the end, and leave the network on the CPU with its best weights."""
@@ -80,11 +96,14 @@ class Loop:
             tensors |= prefixed("network.", self.network.state_dict())
             for name, parameter in self.parameters.items():
                 tensors |= prefixed(f"optimizer.{name}:", self.optimizer.state.get(parameter, {}))
-        write_tensors(path, tensors, msgspec.json.encode(self.log).decode())
+        write_tensors(path, tensors, msgspec.json.encode(replace(self.log, key=self.key)).decode())
 
     def restore(self, path: Path) -> None:
         tensors, note = read_tensors(path)
-        self.log, self.best = msgspec.json.decode(note, type=Log), under("best.", tensors)
+        log = msgspec.json.decode(note, type=Log)
+        if (log.format_version, log.key) != (FORMAT_VERSION, self.key):
+            raise HeadlabError(f"{path} belongs to another training.")
+        self.log, self.best = log, under("best.", tensors)
         if not self.log.finished:
             self.network.load_state_dict(under("network.", tensors))
             for name, parameter in self.parameters.items():
@@ -155,13 +174,13 @@ class Loop:
             return None
         source = TaskSource(supply.features, supply.classes, supply.shape, VALIDATION_SEED, False)
         rows = supply.shape.supports + supply.shape.query_rows
-        rounds = math.ceil(self.head.val_episodes / max(1, VALIDATION_ROWS // rows))
+        episodes = math.ceil(self.head.val_episodes * min(1, LARGE_EPISODE / rows))
+        rounds = math.ceil(episodes / max(1, VALIDATION_ROWS // rows))
         hits = []
         self.network.eval()
         with torch.no_grad(), self._autocast():
             for number in range(rounds):
-                tasks = source.independent(number, math.ceil(self.head.val_episodes / rounds))
-                tasks = tasks.to(self.device)
+                tasks = source.independent(number, math.ceil(episodes / rounds)).to(self.device)
                 logits = self.head.logits(self.network, tasks)
                 if not logits.isfinite().all():
                     raise self._diverged("the logits hold NaN or infinity")

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from cache.errors import HeadlabError, unknown
-from cache.options import build, options_of
+from cache.options import build, option_as_in, options_of
 from headlab.contract.head import Head
 from headlab.episodes.features import Features
-from headlab.metatraining.head import LearnedHead, Precision, default
+from headlab.metatraining.head import LearnedHead, Precision
 from headlab.metatraining.saving import read_head
 from headlab.metatraining.seeding import seeded
 from headlab.metatraining.tasks import Tasks
@@ -26,8 +26,8 @@ class ModuleHead(LearnedHead):
 
     module: Any  # a class, or an instance that is copied and never changed
     keywords: dict[str, Any]
-    steps: int = default(500, "steps")
-    precision: Precision = default("float32", "precision")
+    steps: int = option_as_in(LearnedHead, "steps", 500)
+    precision: Precision = option_as_in(LearnedHead, "precision", "float32")
 
     def new_network(self, dim: int, classes: int) -> nn.Module:
         if not isinstance(self.module, type):

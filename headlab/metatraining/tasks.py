@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cache.draws.sampler import Pool, Sampler, Shape
 from headlab.episodes.features import Features
+from headlab.metatraining.layers import for_each_class
 
 
 class Tasks(NamedTuple):
@@ -18,9 +19,15 @@ class Tasks(NamedTuple):
     query: Tensor  # [B, Q, d], shuffled
     query_labels: Tensor  # [B, Q]
     classes: Tensor  # [B, ways]: each label's position in the features' class names
+    shots: tuple[int, ...]  # of each way, in every episode
+
+    @property
+    def means(self) -> Tensor:
+        """Of the support's classes, [B, ways, d]."""
+        return for_each_class(lambda rows: rows.mean(-2), self.support, self.shots)
 
     def to(self, device: torch.device) -> "Tasks":
-        return Tasks._make(tensor.to(device) for tensor in self)
+        return Tasks._make([*(tensor.to(device) for tensor in self[:-1]), self.shots])
 
 
 class TaskSource:
@@ -82,7 +89,7 @@ class TaskSource:
             answers.astype(np.int64),
             self.classes[classes.reshape(tasks, ways)],
         )
-        return Tasks._make(map(torch.from_numpy, arrays))
+        return Tasks._make([*map(torch.from_numpy, arrays), tuple(shots.tolist())])
 
     def _rows(self, random: np.random.Generator, rows: np.ndarray) -> np.ndarray:
         """One stored view of each image, the clean one among them."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from headlab.metatraining.layers import class_means, classify
+from headlab.metatraining.layers import class_means, classify, linear
 
 
 class ShotFreeNetwork(nn.Module):
@@ -31,7 +31,8 @@ class ShotFreeNetwork(nn.Module):
         self.identities.copy_(directions if self.narrowing is None else directions @ self.narrowing)
 
     def embed(self, features: Tensor) -> Tensor:
-        mapped = functional.linear(features, self.metric).to(features.dtype)
+        apply = functional.linear if self.training else linear
+        mapped = apply(features, self.metric).to(features.dtype)
         return functional.normalize(mapped, dim=-1)
 
     def logits(self, embedded: Tensor, identities: Tensor) -> Tensor:

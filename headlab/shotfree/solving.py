@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cache.errors import HeadlabError
-from headlab.metatraining.layers import class_means
+from headlab.metatraining.layers import class_means, members
 
 Fit = Literal["means", "identities", "metric"]
 TOLERANCE, MOST_STEPS, STEPS_UNWATCHED = 1e-4, 20_000, 10
@@ -51,9 +51,9 @@ def learn_classes(
     metric: Tensor | None = None,
 ) -> Classes:
     """`fit` names equation 12, 11 or 10. The last goes on from `metric`, where that is given."""
-    own = functional.one_hot(labels).mT.bool()  # [B, ways, S]
+    own = members(labels)  # [B, ways, S]
     z = support if metric is None else _unit(support @ metric.mT)
-    identities = _unit(class_means(z, labels))
+    identities = _unit(class_means(z, labels, own.shape[1]))
     if fit == "means":
         return Classes(identities)
     identities = _solve_identities(z, own, scale, identities)

@@ -1,14 +1,18 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 from scipy.special import log_softmax, softmax
 
 import headlab
+from cache.draws.sampler import Shape
 from cache.fingerprints import fingerprint
 from cache.layout import Items, Provenance
 from cache.writer import BlockWriter, writing
 from headlab.evaluation.preparing import prepare
 from headlab.heads.feat import FeatNetwork
+from headlab.metatraining.tasks import TaskSource
 from tests.headlab.heads.comparing import (
     assert_agrees,
     batches,
@@ -53,19 +57,43 @@ def test_scores_are_distances_to_the_means_after_attention(shape):
     assert_agrees(head, reference(shaken(head.network)), episodes_of(shape))
 
 
-def test_the_module_gives_those_logits_and_an_auxiliary_loss_on_each_class_as_a_set():
-    episodes, network = episodes_of("1-shot", count=1), shaken(FeatNetwork(27, 0.3, 0.1))
+@pytest.mark.parametrize(("shape", "ways"), [("1-shot", 5), ("1-shot", None), ("uneven", None)])
+def test_the_module_gives_those_logits_and_an_auxiliary_loss_on_each_class_as_a_set(shape, ways):
+    episodes, network = episodes_of(shape, count=1), shaken(FeatNetwork(27, 0.3, 0.1, ways=ways))
     [batch], answers = batches(episodes), episodes.query_labels.astype(np.int64)
+    answers = answers[:, : batch.queries]
     arrays = batch.support, batch.support_labels, batch.query, answers
     tensors, (support, labels, query, answers) = map(torch.tensor, arrays), (a[0] for a in arrays)
     tensors = list(tensors)
     logits = network(*tensors[:3])[0].detach()
     np.testing.assert_allclose(logits, reference(network)(support, labels, query), atol=2e-5)
     images, classes = np.vstack([support, query]), np.hstack([labels, answers])
-    centres = np.stack([adapt(network, images[classes == way]).mean(0) for way in range(5)])
+    centres = np.stack(
+        [adapt(network, images[classes == way]).mean(0) for way in range(batch.ways)]
+    )
     log_p = log_softmax(-squared_distances(images, centres) / 0.3, axis=1)
-    expected = -0.1 * log_p[np.arange(80), classes].mean()
+    expected = -0.1 * log_p[np.arange(len(images)), classes].mean()
     assert network.auxiliary_loss(*tensors).item() == pytest.approx(expected, rel=1e-4)
+
+
+def test_told_its_ways_it_trains_without_reading_a_value_on_the_host():
+    with torch.device("meta"):  # whose tensors have no values
+        network, rows, labels = FeatNetwork(8, ways=3), torch.ones(2, 6, 8), torch.ones(2, 6).long()
+    with patch("torch.autocast"):  # which knows no such device
+        assert network(rows, labels, rows).shape == (2, 6, 3)
+        assert network.auxiliary_loss(rows, labels, rows, labels).shape == ()
+
+
+def test_its_training_loss_is_the_modules_also_on_uneven_tasks():
+    episodes = episodes_of("1-shot")
+    head = prepare(headlab.as_head("feat:steps=0:val_episodes=1"), episodes)
+    network, shape = shaken(head.network), Shape(4, 4, 1, 5, 3)
+    tasks = TaskSource(episodes.features, np.arange(20), shape, 0, False).apart(1, 2)
+    assert len(set(tasks.shots)) > 1
+    expected = torch.nn.functional.cross_entropy(network(*tasks[:3]).mT, tasks.query_labels)
+    torch.testing.assert_close(
+        head.loss(network, tasks), expected + network.auxiliary_loss(*tasks[:4])
+    )
 
 
 def test_a_head_that_was_tuned_with_the_backbone_is_used_even_with_no_base_classes(tmp_path):

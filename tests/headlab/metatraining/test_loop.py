@@ -2,7 +2,6 @@ import pickle
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ import headlab
 from cache.tensors import fingerprint_tensors
 from headlab.evaluation.preparing import check, prepare
 from headlab.metatraining import loop
+from headlab.metatraining.tasks import TaskSource
 from tests.helpers import REPOSITORY, write_store
 
 QUICK = "steps=12:validations=3:val_episodes=20:learning_rate=0.01"
@@ -61,6 +61,16 @@ def test_with_no_class_to_validate_on_the_last_step_is_kept(tmp_path, capsys):
     assert [point["val_accuracy"] for point in head.training_curve] == [None] * 4
     assert weights(head) != weights(trained("hypernet:steps=0", features))
     assert "the last step is kept" in capsys.readouterr().err
+
+
+def test_a_large_validation_episode_counts_as_several(features, monkeypatch):
+    drawn, independent = [], TaskSource.independent
+    monkeypatch.setattr(
+        TaskSource, "independent", lambda *given: drawn.append(given[2]) or independent(*given)
+    )
+    monkeypatch.setattr(loop, "LARGE_EPISODE", 20)
+    trained("hypernet:steps=0:val_episodes=100", features)
+    assert sum(drawn) == 100 * 20 / 80
 
 
 def test_a_diverging_run_stops_and_says_what_to_change(features):
@@ -130,12 +140,6 @@ def test_work_is_reused_unless_something_that_decides_it_changes(
     assert [steps_for(":seed=1"), steps_for("", shots=2), steps_for("", other)] == [12, 12, 12]
     fixed = ":train_ways=3:train_shots=2"
     assert [steps_for(fixed), steps_for(fixed, ways=7, shots=4)] == [12, 0]
-
-
-def test_two_writers_of_one_folder_train_once(features, tmp_path, steps_taken):
-    with ThreadPoolExecutor(2) as pool:
-        heads = list(pool.map(lambda _: trained(f"hypernet:{QUICK}", features, tmp_path), "ab"))
-    assert len(steps_taken) == 12 and weights(heads[0]) == weights(heads[1])
 
 
 def test_damaged_work_is_trained_afresh(features, tmp_path, capsys):

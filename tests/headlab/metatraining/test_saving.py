@@ -7,8 +7,8 @@ import pytest
 
 import headlab
 from headlab.metatraining import saving
+from headlab.metatraining.command import meta_train
 from headlab.metatraining.options import MetaTrainOptions
-from headlab.metatraining.saving import meta_train
 from tests import helpers
 
 QUICK = "steps=12:validations=2:val_episodes=20:learning_rate=0.01"
