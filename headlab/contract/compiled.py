@@ -13,7 +13,8 @@ class KernelHead(Head):
 
     def block_size(self, shape: Shape, dim: int) -> int:
         # One rule for all, since heads of one block size share their work.
-        return 2**20 // (shape.supports * (shape.supports + shape.query_rows))
+        products = shape.supports * (shape.supports + shape.query_rows)
+        return 2**22 // (products + shape.max_ways * dim)
 
 
 class MeansHead(KernelHead):
@@ -33,8 +34,6 @@ class SimilarityHead(KernelHead):
 
 class FittedHead(KernelHead):
     """A head that solves a problem on the support, or on its augmented views."""
-
-    solo_blocks = 8  # alone, it keeps one episode's Gram matrix at a time
 
     def fitted_on(self, batch: Batch) -> Batch:
         views = self.views_used(batch.support_table.views)

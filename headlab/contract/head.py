@@ -58,7 +58,6 @@ class Head(Checked):
     # Whether `scores` may run in several threads at once. Torch spreads its own work.
     threadsafe: ClassVar[bool] = False
     threads_per_core: ClassVar[int] = 1
-    solo_blocks: ClassVar[int] = 1  # how many blocks it takes at once when it shares no work
 
     setting: Setting = Setting()  # set before `prepare`
     origin: Origin | None = None  # set after it
@@ -129,6 +128,4 @@ class LinearHead(Head):
 
     def scores(self, batch: Batch) -> np.ndarray:
         weights, biases = self.weights(batch)
-        logits = batch.project(weights)
-        logits += biases[..., None]
-        return batch.as_scores(logits)
+        return batch.as_scores(batch.project(weights), biases)

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -13,6 +14,7 @@ from headlab.contract.head import Head
 ENTRY_POINT_GROUP = "headlab.heads"
 
 
+@cache
 def _modules() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(headlab.heads.__path__)]
 
@@ -27,11 +29,17 @@ def built_in_heads() -> dict[str, type[Head]]:
     return dict(sorted(pair for module in _modules() for pair in _heads_in(module).items()))
 
 
-def find_head(name: str) -> Any:
-    """The built-in head of that name, or else what an installed package offers under it."""
+def built_in_head(name: str) -> type[Head] | None:
     for module in (name.replace("-", "_"), name.split("-")[0]):
         if module in _modules() and name in (found := _heads_in(module)):
             return found[name]
+    return None
+
+
+def find_head(name: str) -> Any:
+    """The built-in head of that name, or else what an installed package offers under it."""
+    if found := built_in_head(name):
+        return found
     offered = entry_points(group=ENTRY_POINT_GROUP)
     if name in offered.names:
         return offered[name].load()

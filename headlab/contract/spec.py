@@ -15,7 +15,7 @@ from cache.errors import HeadlabError, unknown
 from cache.fingerprints import fingerprint
 from headlab.contract.adapters import adapt
 from headlab.contract.head import Head
-from headlab.contract.registry import find_head
+from headlab.contract.registry import built_in_head, find_head
 
 MAX_GRID = 10_000
 
@@ -32,7 +32,9 @@ class Spec:
 
     @property
     def is_folder(self) -> bool:
-        return os.path.isfile(Path(self.target, "head.json"))  # noqa: PTH113 - Path raises on long text
+        """A folder with a built-in head's name does not hide that head; it is `./name`."""
+        marker = Path(self.target, "head.json")
+        return os.path.isfile(marker) and not built_in_head(self.target)  # noqa: PTH113 - Path raises on long text
 
     def build(self) -> Head:
         if self.is_folder:
@@ -74,7 +76,7 @@ def expand(text: str) -> list[Spec]:
 def as_heads(thing: Any) -> list[Head]:
     """A SPEC's cells, or the one head that anything else makes."""
     if isinstance(thing, str | os.PathLike):
-        return [spec.build() for spec in expand(os.fspath(thing))]
+        return [spec.build() for spec in expand(_as_text(thing))]
     return [adapt(thing, {})]
 
 
@@ -83,13 +85,18 @@ def as_head(thing: Any, **options: Any) -> Head:
     if not isinstance(thing, str | os.PathLike):
         return adapt(thing, options)
     cells = expand(
-        ":".join([os.fspath(thing), *(f"{key}={value}" for key, value in options.items())])
+        ":".join([_as_text(thing), *(f"{key}={value}" for key, value in options.items())])
     )
     if len(cells) > 1:
         raise HeadlabError(
             f"{thing} is a grid of {len(cells)} heads. Use headlab.compare for those."
         )
     return cells[0].build()
+
+
+def _as_text(spec: str | os.PathLike[str]) -> str:
+    text = os.fspath(spec)
+    return f".{os.sep}{text}" if isinstance(spec, os.PathLike) and built_in_head(text) else text
 
 
 def _load(target: str) -> Any:

@@ -165,8 +165,13 @@ class Batch:
             )
         return self._times_queries(*as_rows(pad(weights)))
 
-    def as_scores(self, by_class: np.ndarray) -> np.ndarray:
-        """[B, ways, Q padded], which kernels give, as [B, Q, ways], which heads return."""
+    def as_scores(self, by_class: np.ndarray, biases: np.ndarray | None = None) -> np.ndarray:
+        """[B, ways, Q padded], which kernels give, as [B, Q, ways], which heads return.
+
+        `biases` [B, ways] are added in place.
+        """
+        if biases is not None:
+            products.affine(by_class, 1, biases, out=by_class)
         return by_class[:, :, : self.queries].transpose(0, 2, 1)
 
     def shared(self, key: object, compute: Callable[[], T]) -> T:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cache.draws.sampler import Shape
+from headlab.kernels.tally import Tally
 
 KEPT_ANSWERS = 1_000_000
 
@@ -14,9 +15,7 @@ class Record:
     """Plain arrays with a row for each episode; the last two only for the first few of a run."""
 
     accuracy: np.ndarray  # percent, over the queries of the episode's own classes
-    auroc: (
-        np.ndarray
-    )  # percent, of the top score as a sign of a known class; empty if all are known
+    auroc: np.ndarray  # percent, of the top score as a sign of a known class; empty if all are
     predictions: np.ndarray  # [kept, Q], padded with -1
     confidence: np.ndarray  # [kept, Q], the chance given to the prediction; empty for mere ranks
     seconds: float = 0.0  # what scoring would take with no other head to share work with
@@ -32,6 +31,17 @@ class Record:
             np.zeros((answers * chances, shape.query_rows), np.float32),
         )
 
+    def fill(self, rows: np.ndarray, counted: Tally, labels: np.ndarray) -> None:
+        """Enter a batch's tally at `rows`, which ascend."""
+        self.accuracy[rows] = counted.accuracy
+        if len(self.auroc):
+            self.auroc[rows] = _auroc(counted.tops, labels >= 0)
+        kept, queries = np.searchsorted(rows, len(self.predictions)), labels.shape[1]
+        self.predictions[rows[:kept], :queries] = counted.predictions[:kept]
+        if len(self.confidence):
+            chances = counted.chances if len(counted.chances) else counted.tops
+            self.confidence[rows[:kept], :queries] = chances[:kept]
+
     @classmethod
     def join(cls, parts: "list[Record]") -> "Record":
         """The records of consecutive ranges as one."""
@@ -43,3 +53,12 @@ class Record:
 def kept_episodes(shape: Shape) -> int:
     """How many episodes' answers are kept, so that memory does not grow with a long run."""
     return max(1, KEPT_ANSWERS // shape.query_rows)
+
+
+def _auroc(tops: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """By the Mann-Whitney statistic, with a tie counting half."""
+    from scipy.stats import rankdata
+
+    positives, negatives = known.sum(1), (~known).sum(1)
+    wins = (rankdata(tops, axis=1) * known).sum(1) - positives * (positives + 1) / 2
+    return 100 * wins / (positives * negatives)

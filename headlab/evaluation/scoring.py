@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cache.errors import HeadlabError
+from cache.memory import recycle_arrays
 from cache.progress import progress
-from headlab.contract.compiled import KernelHead
 from headlab.contract.head import Head
 from headlab.episodes.batch import Batch, batches_of
 from headlab.episodes.sampling import Episodes
 from headlab.evaluation.record import Record, kept_episodes
-from headlab.kernels.tally import tally, top_chances
+from headlab.kernels.tally import tally
 from headlab.threads import in_threads, thread_count
 
 # Blocks are a power of two up to this. A range that starts on a multiple of it is thus cut into
 # the same blocks as the whole run, and gives the same numbers even where rounding follows a block.
-MAX_BLOCK = 512
+MAX_BLOCK = 1024
 
 
 class HeadError(HeadlabError):
@@ -37,14 +37,38 @@ class HeadError(HeadlabError):
 class _Entrant:
     head: Head
     record: Record
+    start: int  # the number of the record's first episode
     seconds: list[float] = field(default_factory=list)
     failures: list[tuple[int, Exception]] = field(default_factory=list)
+
+    def enter(self, batch: Batch, labels: np.ndarray, numbers: np.ndarray) -> None:
+        """Record the head's answers to one batch, whose episodes have these `numbers`."""
+        batch.borrowed.clear()
+        started = time.perf_counter()
+        try:
+            scores = answer(self.head, batch)
+        except Exception as error:
+            place, cause = _first_to_raise(self.head, batch) or (0, error)
+            self.failures.append((numbers[place], cause))
+            return
+        counted = tally(scores, labels, self.head.scores_are == "logits")
+        for number in numbers[np.isnan(counted.accuracy)][:1]:
+            self.failures.append((number, HeadlabError("its scores hold NaN or infinity.")))
+            return
+        self.record.fill(numbers - self.start, counted, labels)
+        self.seconds.append(time.perf_counter() - started + sum(batch.borrowed))
 
     def outcome(self) -> Record | HeadError:
         if not self.failures:
             return self.record
         episode, cause = min(self.failures, key=lambda failure: failure[0])
         return HeadError.of(self.head, f"on episode {episode}", cause)
+
+
+def block_of(head: Head, episodes: Episodes) -> int:
+    """How many episodes the head is handed at once. Heads that agree on it share their work."""
+    wanted = min(max(head.block_size(episodes.shape, episodes.features.dim), 1), MAX_BLOCK)
+    return 1 << wanted.bit_length() - 1
 
 
 def score(
@@ -57,26 +81,18 @@ def score(
     threads: int | None = None,
 ) -> list[Record | HeadError]:
     """Score prepared heads on episodes `start` to `stop` - 1. One that fails spoils no other."""
+    recycle_arrays()
     stop = len(episodes) if stop is None else min(stop, len(episodes))
     kept = kept_episodes(episodes.shape) if kept is None else kept
-    entrants = [
-        _Entrant(head, Record.blank(episodes.shape, start, stop, kept, head.scores_are != "ranks"))
-        for head in heads
-    ]
-    teams, cores = defaultdict(list), threads or thread_count()
-    for entrant in entrants:
-        head = entrant.head
-        # Tiny episodes need more to a block, which our kernels' answers do not depend on.
-        tiny = 2**18 // (episodes.shape.max_ways * episodes.shape.query_rows)
-        most = max(MAX_BLOCK, tiny * isinstance(head, KernelHead))
-        wanted = min(max(head.block_size(episodes.shape, episodes.features.dim), 1), most)
+    entrants, teams, cores = [], defaultdict(list), threads or thread_count()
+    for head in heads:
+        record = Record.blank(episodes.shape, start, stop, kept, head.scores_are != "ranks")
+        entrants.append(_Entrant(head, record, start))
         workers = cores * head.threads_per_core if head.threadsafe and cores > 1 else 1
-        teams[1 << wanted.bit_length() - 1, workers].append(entrant)
+        teams[block_of(head, episodes), workers].append(entrants[-1])
     for (block, workers), team in teams.items():
-        if len(team) == 1:
-            block = max(block, min(block * team[0].head.solo_blocks, MAX_BLOCK))
-        if workers > 1:  # a short run of slow episodes should still keep all cores busy
-            block = min(block, -(-(stop - start) // workers))
+        if workers > 1:  # a short run should still keep all cores busy to its end
+            block = min(block, -(-(stop - start) // (4 * workers)))
         _run(team, episodes, range(start, stop, block), workers)
     return [entrant.outcome() for entrant in entrants]
 
@@ -99,16 +115,14 @@ def _run(team: list[_Entrant], episodes: Episodes, starts: range, threads: int) 
 
     def run_block(first: int) -> int:
         last = min(first + starts.step, starts.stop)
-        running = [one for one in team if all(at > first for at, _ in one.failures)]
-        for places, batch, labels in (
-            batches_of(episodes.draw(first, last), *tables) if running else ()
-        ):
-            batch.has_company = len(running) > 1
-            for entrant in running:
-                _enter(entrant, batch, labels, first + places, starts.start)
+        if running := [one for one in team if all(at > first for at, _ in one.failures)]:
+            for places, batch, labels in batches_of(episodes.draw(first, last), *tables):
+                batch.has_company = len(running) > 1
+                for entrant in running:
+                    entrant.enter(batch, labels, first + places)
         return last - first
 
-    if threads > 1 and len(starts) > 4:
+    if threads > 1 and starts.stop - starts.start >= 100:
         # Compiling, and reading views, happen on first use. They are not a head's time.
         _, batch, _ = next(batches_of(episodes.draw(starts.start, starts.start + 1), *tables))
         for entrant in team:
@@ -122,34 +136,6 @@ def _run(team: list[_Entrant], episodes: Episodes, starts: range, threads: int) 
         entrant.record.seconds = sum(entrant.seconds) / min(threads, len(starts))
 
 
-def _enter(
-    entrant: _Entrant, batch: Batch, labels: np.ndarray, numbers: np.ndarray, start: int
-) -> None:
-    """Record one head's answers to one batch, whose episodes have these `numbers`."""
-    record, rows = entrant.record, numbers - start
-    batch.borrowed.clear()
-    started = time.perf_counter()
-    try:
-        scores = answer(entrant.head, batch)
-    except Exception as error:
-        place, cause = _first_to_raise(entrant.head, batch) or (0, error)
-        entrant.failures.append((numbers[place], cause))
-        return
-    predictions, tops, record.accuracy[rows], broken = tally(scores, labels)
-    if broken >= 0:
-        entrant.failures.append((numbers[broken], HeadlabError("its scores hold NaN or infinity.")))
-        return
-    if len(record.auroc):
-        record.auroc[rows] = _auroc(tops, labels >= 0)
-    if kept := np.searchsorted(rows, len(record.predictions)):
-        record.predictions[rows[:kept], : batch.queries] = predictions[:kept]
-        if len(record.confidence):
-            logits = entrant.head.scores_are == "logits"
-            chances = top_chances(scores[:kept], tops[:kept]) if logits else tops[:kept]
-            record.confidence[rows[:kept], : batch.queries] = chances
-    entrant.seconds.append(time.perf_counter() - started + sum(batch.borrowed))
-
-
 def _first_to_raise(head: Head, batch: Batch) -> tuple[int, Exception] | None:
     for place in range(len(batch)):
         try:
@@ -157,12 +143,3 @@ def _first_to_raise(head: Head, batch: Batch) -> tuple[int, Exception] | None:
         except Exception as error:
             return place, error
     return None
-
-
-def _auroc(tops: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """By the Mann-Whitney statistic, with a tie counting half."""
-    from scipy.stats import rankdata
-
-    positives, negatives = known.sum(1), (~known).sum(1)
-    wins = (rankdata(tops, axis=1) * known).sum(1) - positives * (positives + 1) / 2
-    return 100 * wins / (positives * negatives)

@@ -40,9 +40,7 @@ class LogisticRegression(FittedHead, LinearHead):
         if fitted.supports > fitted.dim or not self.scores_by_similarity(fitted, fitted.ways):
             return super().scores(batch)
         shares, biases, converged = self._fit(fitted, *as_rows(fitted.gram), DUAL)
-        logits = blend(shares, *as_rows(fitted.similarities))
-        logits += biases[..., None]
-        scores = batch.as_scores(logits)
+        scores = batch.as_scores(blend(shares, *as_rows(fitted.similarities)), biases)
         if not converged.all():
             scores[~converged] = super().scores(batch.select(~converged))
         return scores

@@ -5,6 +5,7 @@ import numpy as np
 from headlab.contract.compiled import MeansHead
 from headlab.contract.head import LinearHead
 from headlab.episodes.batch import Batch
+from headlab.kernels.products import affine
 
 
 class Proto(MeansHead, LinearHead):
@@ -19,6 +20,4 @@ class Proto(MeansHead, LinearHead):
     def scores(self, batch: Batch) -> np.ndarray:
         """Minus the squared distance, for a query of unit length."""
         similarities, squares = batch.mean_similarities
-        closeness = 2 * similarities
-        closeness -= 1 + squares[..., None]
-        return batch.as_scores(closeness)
+        return batch.as_scores(affine(similarities, 2, -1 - squares))

@@ -68,9 +68,7 @@ class Ridge(FittedHead, LinearHead):
         if batch.supports > batch.dim or not self.scores_by_similarity(batch, batch.ways):
             return super().scores(batch)
         shares = self._shares(batch)
-        logits = blend(shares, *as_rows(batch.similarities))
-        logits += shares.sum(2, keepdims=True)
-        return batch.as_scores(logits)
+        return batch.as_scores(blend(shares, *as_rows(batch.similarities)), shares.sum(2))
 
     def _shares(self, batch: Batch) -> np.ndarray:
         """What each support image adds to each class's weights, [B, ways, S padded]."""

@@ -7,8 +7,7 @@ from cache.options import option
 from headlab.contract.compiled import Augmented, FittedHead
 from headlab.episodes.batch import Batch
 from headlab.episodes.sampling import Episodes
-from headlab.kernels.buffers import as_rows
-from headlab.kernels.svm import blend_pairs, fit_normals, fit_pairs, vote
+from headlab.kernels.svm import fit_normals, fit_pairs, normals_of, vote
 
 MAX_NUMBERS = 10**9  # in an episode's Gram matrix, or in its pairs' decisions
 
@@ -28,7 +27,7 @@ class SupportVectorMachine(FittedHead):
         support = batch.support_table.padded, batch.support_rows
         if batch.has_company:
             pulls, intercepts = self._converged(*fit_pairs(batch.gram, batch.bounds, self.C))
-            normals = blend_pairs(pulls, batch.bounds, *support)
+            normals = normals_of(pulls, *support, batch.bounds)
         else:
             normals, intercepts = self._converged(*fit_normals(*support, batch.bounds, self.C))
         return normals[..., : batch.dim], intercepts
@@ -37,11 +36,9 @@ class SupportVectorMachine(FittedHead):
         fitted = self.fitted_on(batch)
         if self.scores_by_similarity(fitted, batch.ways * (batch.ways - 1) // 2):
             pulls, intercepts = self._converged(*fit_pairs(fitted.gram, fitted.bounds, self.C))
-            decisions = blend_pairs(pulls, fitted.bounds, *as_rows(fitted.similarities))
-        else:
-            normals, intercepts = self.pair_weights(batch)
-            decisions = batch.project(normals)
-        return batch.as_scores(vote(decisions, intercepts, batch.ways))
+            return batch.as_scores(vote(fitted.similarities, intercepts, fitted.bounds, pulls))
+        normals, intercepts = self.pair_weights(batch)
+        return batch.as_scores(vote(batch.project(normals), intercepts, fitted.bounds))
 
     def check(self, episodes: Episodes) -> None:
         super().check(episodes)

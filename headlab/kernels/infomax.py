@@ -14,8 +14,9 @@ from cache.compiling import kernel, subroutine
 from headlab.kernels.buffers import buffer, pad
 from headlab.kernels.elementary import exp, log, sqrt
 from headlab.kernels.lines import dot, mix, rescale, softmax, softmax_at
+from headlab.kernels.matrices import inner
 from headlab.kernels.products import blend, blend_into, dots_into
-from headlab.kernels.simd import LANES, if_less, load, splat, store, total
+from headlab.kernels.simd import LANES, if_less, load, splat, store
 from headlab.kernels.span import Span
 
 QUERY, SUPPORT, WEIGHT = range(3)  # the rows of `roles`: two masks, and each image's weight
@@ -105,11 +106,7 @@ def _alternate(
 @subroutine
 def _too_large(shares: ndarray) -> bool:
     """Whether they are well past the bound at which `alternate` starts again in the primal form."""
-    squares = splat(0.0)
-    for way in range(len(shares)):
-        for column in range(0, shares.shape[1], LANES):
-            squares += load(shares, way, column) * load(shares, way, column)
-    return total(squares) > 2 * MAX_SQUARE * len(shares)
+    return inner(shares, shares) > 2 * MAX_SQUARE * len(shares)
 
 
 def alternate(

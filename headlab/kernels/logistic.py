@@ -15,12 +15,11 @@ from numpy import ndarray
 
 from cache.compiling import kernel, subroutine
 from headlab.kernels.buffers import buffer
-from headlab.kernels.elementary import exp
+from headlab.kernels.cross_entropy import ROUNDING, advance, line_search, renew_bias_gradient
+from headlab.kernels.matrices import centre_rows, clear, combine, inner, row_sum
 from headlab.kernels.products import blend_into, dots_into, gram_into
-from headlab.kernels.simd import LANES, if_less, load, maximum, splat, store, total
 
 TOLERANCE = 1e-4  # the objective is strongly convex, so this bounds |W - optimum| / |W|
-ROUNDING = 2e-7  # what float32 sums cannot resolve, relative to their terms
 MAX_STEPS = 20_000
 # The table holds features; or Gram matrices, for which the weights are coefficients; or features,
 # whose Gram matrix is made, used and forgotten while one episode's rows are still in the cache.
@@ -53,130 +52,6 @@ class _Work(NamedTuple):
 
 
 @subroutine
-def _inner(first: ndarray, second: ndarray) -> float:
-    running = splat(0.0)
-    for way in range(len(first)):
-        for column in range(0, first.shape[1], LANES):
-            running += load(first, way, column) * load(second, way, column)
-    return np.float64(total(running))
-
-
-@subroutine
-def _mix(out: ndarray, keep: float, other: ndarray, add: float) -> None:
-    """out = keep * out + add * other."""
-    for way in range(len(out)):
-        for column in range(0, out.shape[1], LANES):
-            store(out, way, column, keep * load(out, way, column) + add * load(other, way, column))
-
-
-@subroutine
-def _clear(out: ndarray) -> None:
-    for way in range(len(out)):
-        for column in range(0, out.shape[1], LANES):
-            store(out, way, column, splat(0.0))
-
-
-@subroutine
-def _row_sum(matrix: ndarray, way: int) -> float:
-    running = splat(0.0)
-    for column in range(0, matrix.shape[1], LANES):
-        running += load(matrix, way, column)
-    return total(running)
-
-
-@subroutine
-def _centre(matrix: ndarray, present: ndarray, samples: int) -> None:
-    for way in range(len(matrix)):
-        mean = _row_sum(matrix, way) / np.float32(samples)
-        for column in range(0, matrix.shape[1], LANES):
-            store(matrix, way, column, load(matrix, way, column) - mean * load(present, 0, column))
-
-
-@subroutine
-def _advance(work: Any, step: float) -> None:
-    """Move the logits along the direction, and renew the chances and errors."""
-    logits, chances, truth = work.logits, work.chances, work.truth
-    for column in range(0, logits.shape[1], LANES):
-        top, mass, wrong = splat(-np.inf), splat(0.0), splat(0.0)
-        for way in range(len(logits)):
-            effect = load(work.direction_effect, way, column) + work.bias_direction[way]
-            moved = load(logits, way, column) + step * effect
-            store(logits, way, column, moved)
-            top = maximum(top, moved)
-        for way in range(len(logits)):
-            odds = exp(load(logits, way, column) - top)
-            store(chances, way, column, odds)
-            mass += odds
-            wrong += if_less(0.0, load(truth, way, column), 0.0, odds)
-        scale = load(work.present, 0, column) / mass
-        for way in range(len(logits)):
-            chance = load(chances, way, column) * scale
-            store(chances, way, column, chance)
-            # Summing the wrong classes keeps the digits that chance - 1 would lose.
-            error = if_less(0.0, load(truth, way, column), (0.0 - wrong) * scale, chance)
-            store(work.errors, way, column, error)
-
-
-@subroutine
-def _loss_derivatives(work: Any) -> tuple[float, float]:
-    """The cross-entropy's slope and curvature along the direction."""
-    slope, curvature = splat(0.0), splat(0.0)
-    for column in range(0, work.logits.shape[1], LANES):
-        mean = splat(0.0)
-        for way in range(len(work.logits)):
-            effect = load(work.direction_effect, way, column) + work.bias_direction[way]
-            mean += load(work.chances, way, column) * effect
-        for way in range(len(work.logits)):
-            effect = load(work.direction_effect, way, column) + work.bias_direction[way] - mean
-            slope += load(work.errors, way, column) * effect
-            curvature += load(work.chances, way, column) * effect * effect
-    return np.float64(total(slope)), np.float64(total(curvature))
-
-
-@subroutine
-def _line_search(work: Any, c: float, slope: float, overlap: float, length: float) -> float:
-    """Newton's method along the direction, kept within a bracket. Leaves the logits there.
-
-    `overlap` is <weights, direction>, `length` is <direction, direction>, and `slope` is negative.
-    """
-    enough, step, low, high = -0.1 * slope, 0.0, 0.0, math.inf
-    curvature = _loss_derivatives(work)[1]
-    for _ in range(40):
-        proposal = step - slope / (length + c * curvature + 1e-300)
-        if not low < proposal < high:
-            proposal = (low + high) / 2
-        _advance(work, proposal - step)
-        step = proposal
-        loss_slope, curvature = _loss_derivatives(work)
-        slope = overlap + step * length + c * loss_slope
-        if abs(slope) <= enough:
-            break
-        low, high = (step, high) if slope < 0 else (low, step)
-    return step
-
-
-@subroutine
-def _bias_gradient(work: Any, c: float) -> tuple[float, float, float]:
-    """Renew it. Returns its products with its last and new Newton steps, and the largest step."""
-    with_last = with_new = farthest = 0.0
-    for way in range(len(work.errors)):
-        signed, size, curvature = splat(0.0), splat(0.0), splat(1e-30)
-        for column in range(0, work.errors.shape[1], LANES):
-            error = load(work.errors, way, column)
-            miss = maximum(error, 0.0 - error)
-            signed, size, curvature = signed + error, size + miss, curvature + miss * (1.001 - miss)
-        excess = total(signed)
-        if abs(excess) <= ROUNDING * total(size):
-            excess = np.float32(0)
-        work.bias_gradient[way] = c * excess
-        with_last += c * excess * work.bias_newton[way]
-        work.bias_newton[way] = excess / total(curvature)
-        with_new += c * excess * work.bias_newton[way]
-        farthest = max(farthest, abs(work.bias_newton[way]))
-    return with_last, with_new, farthest
-
-
-@subroutine
 def _effect(
     out: ndarray, weights: ndarray, table: ndarray, rows: ndarray, dual: bool, work: Any
 ) -> None:
@@ -197,53 +72,53 @@ def _descend(
     direction_image = work.direction_effect if dual else direction
     weight_square, last_square = 0.0, math.inf
     for _ in range(MAX_STEPS):
-        with_last, bias_square, bias_distance = _bias_gradient(work, c)
-        floor = (ROUNDING * c) ** 2 * _inner(work.errors, work.errors)
-        _mix(work.last_gradient, 0.0, gradient, 1.0)
-        _mix(work.gradient_effect, 0.0, work.errors, c)
-        _centre(work.gradient_effect, work.present, len(rows))
+        with_last, bias_square, bias_distance = renew_bias_gradient(work, c)
+        floor = (ROUNDING * c) ** 2 * inner(work.errors, work.errors)
+        combine(work.last_gradient, 0.0, gradient, 1.0)
+        combine(work.gradient_effect, 0.0, work.errors, c)
+        centre_rows(work.gradient_effect, work.present, len(rows))
         if dual:
-            _mix(gradient, 0.0, work.gradient_effect, 1.0)
+            combine(gradient, 0.0, work.gradient_effect, 1.0)
         else:
             blend_into(gradient, work.gradient_effect, table, rows)
-        _mix(gradient, 1.0, weights, 1.0)
+        combine(gradient, 1.0, weights, 1.0)
         _effect(work.gradient_effect, gradient, table, rows, dual, work)
-        _centre(work.gradient_effect, work.present, len(rows))
+        centre_rows(work.gradient_effect, work.present, len(rows))
 
-        square = _inner(gradient, gradient_image)
-        doubt = ROUNDING * _inner(gradient, gradient) if dual else 0.0
+        square = inner(gradient, gradient_image)
+        doubt = ROUNDING * inner(gradient, gradient) if dual else 0.0
         allowed = TOLERANCE**2 * weight_square
         if square + doubt <= allowed + floor:
             if bias_distance**2 <= allowed / ways + (5 * ROUNDING) ** 2:
                 # Large coefficients that nearly cancel magnify the Gram matrix's rounding.
-                return not dual or ROUNDING * _inner(weights, weights) <= TOLERANCE * weight_square
+                return not dual or ROUNDING * inner(weights, weights) <= TOLERANCE * weight_square
             if square <= floor:  # mere rounding, which must not drown the intercepts' signal
                 square = doubt = 0.0
                 last_square = math.inf
-                _clear(gradient)
-                _clear(work.gradient_effect)
+                clear(gradient)
+                clear(work.gradient_effect)
         if not square + bias_square > doubt:
             return False  # the Gram matrix has too few digits to go on with
 
         # Polak-Ribiere, starting afresh where that would not go downhill.
         square += bias_square
         turn = (
-            max(0.0, square - with_last - _inner(work.last_gradient, gradient_image)) / last_square
+            max(0.0, square - with_last - inner(work.last_gradient, gradient_image)) / last_square
         )
-        carried = _inner(direction, gradient_image)
+        carried = inner(direction, gradient_image)
         for way in range(ways):
             carried += work.bias_direction[way] * work.bias_gradient[way]
         if turn * carried > square / 2:
             turn = 0.0
         last_square = square
-        _mix(direction, turn, gradient, -1.0)
-        _mix(work.direction_effect, turn, work.gradient_effect, -1.0)
+        combine(direction, turn, gradient, -1.0)
+        combine(work.direction_effect, turn, work.gradient_effect, -1.0)
         for way in range(ways):
             work.bias_direction[way] = turn * work.bias_direction[way] - work.bias_newton[way]
 
-        overlap, length = _inner(weights, direction_image), _inner(direction, direction_image)
-        step = _line_search(work, c, turn * carried - square, overlap, max(length, 0.0))
-        _mix(weights, 1.0, direction, step)
+        overlap, length = inner(weights, direction_image), inner(direction, direction_image)
+        step = line_search(work, c, turn * carried - square, overlap, max(length, 0.0))
+        combine(weights, 1.0, direction, step)
         for way in range(ways):
             bias[way] += step * work.bias_direction[way]
         weight_square += step * (2 * overlap + step * length)
@@ -262,18 +137,18 @@ def _solve(
     work: Any,
 ) -> bool:
     for matrix in (work.truth, work.logits, work.gradient_effect, work.direction_effect):
-        _clear(matrix)
+        clear(matrix)
     for matrix in (weights, work.gradient, work.last_gradient, work.direction):
-        _clear(matrix)
+        clear(matrix)
     for way in range(len(bias)):
         bias[way] = work.bias_newton[way] = work.bias_direction[way] = 0
     for sample in range(len(rows)):
         work.truth[labels[sample], sample] = 1
-    _advance(work, np.float64(0))
+    advance(work, np.float64(0))
     converged = _descend(weights, bias, table, rows, dual, c, work)
     _effect(work.gradient_effect, weights, table, rows, dual, work)
     for way in range(len(bias)):  # undo the centring
-        bias[way] -= _row_sum(work.gradient_effect, way) / len(rows)
+        bias[way] -= row_sum(work.gradient_effect, way) / len(rows)
     return converged
 
 

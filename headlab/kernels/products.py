@@ -9,12 +9,12 @@ import numpy as np
 from numpy import ndarray
 
 from cache.compiling import kernel, subroutine
-from headlab.kernels.buffers import buffer
-from headlab.kernels.lines import dot
+from headlab.kernels.buffers import as_rows, buffer
+from headlab.kernels.lines import dot, rescale
 from headlab.kernels.simd import LANES, WIDE, load, maximum, splat, store
-from headlab.kernels.tiles import HEIGHT, WIDTH, blend_tile, dot_tile
+from headlab.kernels.tiles import HEIGHT, WIDTH, blend_tile, dot_tile, transpose_tile
 
-PANEL = 130  # right rows that stay in the second-level cache while all left rows pass
+PANEL_NUMBERS = 2**16
 LEAD = 5  # how many rows ahead to fetch
 BROAD = 4 if WIDE else 2
 _dot_tile, _gram_tile = dot_tile(mirrored=False), dot_tile(mirrored=True)
@@ -28,6 +28,12 @@ def _at(rows: ndarray, place: int) -> int:
 
 
 @subroutine
+def _panel(table: ndarray) -> int:
+    """How many right rows stay in the second-level cache while all left rows pass."""
+    return HEIGHT * WIDTH * max(1, PANEL_NUMBERS // (HEIGHT * WIDTH * table.shape[1]))
+
+
+@subroutine
 def _dots_ahead(
     out: ndarray,
     left: ndarray,
@@ -38,10 +44,10 @@ def _dots_ahead(
 ) -> None:
     """`upcoming` is the next episode's support table and rows, and its right rows."""
     table, supports, next_right_rows = upcoming
-    turn = 0
-    for panel in range(0, len(right_rows), PANEL):
+    turn, span = 0, _panel(right)
+    for panel in range(0, len(right_rows), span):
         for i in range(0, len(left_rows), HEIGHT):
-            for j in range(panel, min(panel + PANEL, len(right_rows)), WIDTH):
+            for j in range(panel, min(panel + span, len(right_rows)), WIDTH):
                 later = table[_at(supports, turn)], table[_at(supports, turn + 1)]
                 turn += 2
                 if i:
@@ -87,6 +93,13 @@ def blend_line(out: ndarray, weights: ndarray, table: ndarray, rows: ndarray) ->
         _narrow_line(out, weights, 0, table, rows, column)
 
 
+@subroutine
+def transpose_into(out: ndarray, table: ndarray, rows: ndarray) -> None:
+    for j in range(0, out.shape[1], LANES):
+        for i in range(0, len(out), LANES):
+            transpose_tile(out, i, table, rows, j)
+
+
 @kernel
 def _gather(out: ndarray, table: ndarray, rows: ndarray) -> None:
     for place in range(len(rows)):
@@ -109,10 +122,31 @@ def _dots(out: ndarray, left: ndarray, left_rows: ndarray, right: ndarray, rows:
         _dots_ahead(out[episode], left, left_rows[episode], right, rows[episode], upcoming)
 
 
+def _repays_transposing(left_rows: int, width: int) -> bool:
+    """On short rows, a dot product's sum across the lanes costs as much as its multiplying."""
+    return left_rows >= 20 and width <= 128
+
+
+@kernel
+def _transposed_dots(
+    out: ndarray, left: ndarray, left_rows: ndarray, right: ndarray, rows: ndarray, work: Any
+) -> None:
+    gathered, transposed, dimensions = work
+    for episode in range(len(out)):
+        _gather(gathered, left, left_rows[episode])
+        transpose_into(transposed, right, rows[episode])
+        blend_into(out[episode], gathered, transposed, dimensions)
+
+
 def dots(left: ndarray, left_rows: ndarray, right: ndarray, right_rows: ndarray) -> ndarray:
     """Each episode's left rows [B, m] times its right rows [B, q]: a padded [B, m, q]."""
-    out = buffer(*left_rows.shape, right_rows.shape[1])
-    _dots(out, left, left_rows, right, right_rows)
+    out, width = buffer(*left_rows.shape, right_rows.shape[1]), left.shape[1]
+    if not _repays_transposing(out.shape[1], width):
+        _dots(out, left, left_rows, right, right_rows)
+        return out
+    dimensions = np.arange(width, dtype=np.int32)
+    work = buffer(out.shape[1], width), buffer(width, out.shape[2]), dimensions
+    _transposed_dots(out, left, left_rows, right, right_rows, work)
     return out
 
 
@@ -121,9 +155,10 @@ def gram_into(out: ndarray, table: ndarray, all_rows: ndarray, episode: int) -> 
     """One episode's Gram matrix. The next episode's rows are fetched meanwhile."""
     rows, following, turn = all_rows[episode], all_rows[min(episode + 1, len(all_rows) - 1)], 0
     tiles = len(rows) * (len(rows) + WIDTH) // (2 * HEIGHT * WIDTH) + 1
-    for panel in range(0, len(rows), PANEL):
-        for i in range(0, min(panel + PANEL, len(rows)), HEIGHT):
-            for j in range(max(panel, i), min(panel + PANEL, len(rows)), WIDTH):
+    span = _panel(table)
+    for panel in range(0, len(rows), span):
+        for i in range(0, min(panel + span, len(rows)), HEIGHT):
+            for j in range(max(panel, i), min(panel + span, len(rows)), WIDTH):
                 first = turn * len(rows) // tiles  # spread over the tiles, as memory is slow
                 ahead = (
                     table[_at(following, first)],
@@ -202,10 +237,11 @@ def mean_dots(
 ) -> tuple[ndarray, ndarray]:
     """`dots` of the `class_means`, and their squares, with no mean leaving the nearest cache."""
     ways = bounds.shape[1] - 1
-    out, squares = (
-        buffer(len(rows), ways, right_rows.shape[1]),
-        np.empty((len(rows), ways), np.float32),
-    )
+    if _repays_transposing(ways, table.shape[1]):
+        means, squares = class_means(table, rows, bounds)
+        return dots(*as_rows(means), right, right_rows), squares
+    out = buffer(len(rows), ways, right_rows.shape[1])
+    squares = np.empty(out.shape[:2], np.float32)
     work = buffer(ways, table.shape[1]), np.arange(ways, dtype=np.int32), buffer(1, rows.shape[1])
     _mean_dots(out, squares, (table, rows, bounds), (right, right_rows), work)
     return out, squares
@@ -226,4 +262,19 @@ def class_maxima(values: ndarray, bounds: ndarray) -> ndarray:
     """The largest of `values` [B, s, width] within each class: [B, ways, width]."""
     out = buffer(len(values), bounds.shape[1] - 1, values.shape[2])
     _class_maxima(out, values, bounds)
+    return out
+
+
+@kernel
+def _affine(out: ndarray, values: ndarray, terms: ndarray) -> None:
+    for row in range(len(out)):
+        rescale(out, row, values, row, terms[0, row], terms[1, row])
+
+
+def affine(values: ndarray, scales: Any, shifts: Any, out: ndarray | None = None) -> ndarray:
+    """Each row of `values` [B, m, width] times its scale, plus its shift; both [B, m] or less."""
+    out = buffer(*values.shape) if out is None else out
+    terms = np.empty((2, *values.shape[:2]), np.float32)
+    terms[0], terms[1] = scales, shifts
+    _affine(as_rows(out)[0], as_rows(values)[0], terms.reshape(2, -1))
     return out

@@ -36,8 +36,15 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
 
 
 def broadcast(builder: Any, number: Any) -> Any:
-    single = builder.insert_element(ir.Constant(REGISTER, ir.Undefined), number, I32(0))
+    empty = ir.Constant(ir.VectorType(number.type, LANES), ir.Undefined)
+    single = builder.insert_element(empty, number, I32(0))
     return shuffle(builder, single, single, [0] * LANES)
+
+
+def first_lanes(builder: Any, count: Any) -> Any:
+    """A mask that is true in the first `count` lanes."""
+    lanes = ir.Constant(ir.VectorType(I32, LANES), list(range(LANES)))
+    return builder.icmp_signed("<", lanes, broadcast(builder, builder.trunc(count, I32)))
 
 
 def register_at(builder: Any, address: Any) -> Any:
@@ -75,6 +82,43 @@ def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
 def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(values[3], _address(context, builder, signature, values), align=4)
+
+    return types.void(matrix, types.intp, types.intp, VECTOR), generate
+
+
+def _masked(context: Any, builder: Any, signature: Any, values: Any, store: Any = None) -> Any:
+    """Load or store those of `matrix[row, column : column + LANES]` that lie within the row."""
+    matrix = context.make_array(signature.args[0])(context, builder, values[0])
+    room = builder.sub(builder.extract_value(matrix.shape, 1), values[2])
+    mask = first_lanes(builder, room)
+    kind = ir.VectorType(context.get_data_type(signature.args[0].dtype), LANES)
+    address = builder.bitcast(_address(context, builder, signature, values), kind.as_pointer())
+    whole = isinstance(kind.element, ir.IntType)
+    suffix = f"v{LANES}{'i' if whole else 'f'}{signature.args[0].dtype.bitwidth}.p0"
+
+    def call(name: str, result: Any, *arguments: Any) -> Any:
+        declared = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(builder.module, declared, f"{name}.{suffix}")
+        return builder.call(function, arguments)
+
+    if store is not None:
+        numbers = builder.fptosi(store, kind) if whole else store
+        return call("llvm.masked.store", ir.VoidType(), numbers, address, I32(1), mask)
+    numbers = call("llvm.masked.load", kind, address, I32(1), mask, ir.Constant(kind, None))
+    numbers = builder.sitofp(numbers, REGISTER) if whole else numbers
+    return builder.select(mask, numbers, broadcast(builder, values[3]))
+
+
+@intrinsic
+def load_within(_: Any, matrix: Any, row: Any, column: Any, beyond: Any) -> Any:
+    """`load` from unpadded floats or integers. Lanes past the row's end get `beyond`."""
+    return VECTOR(matrix, types.intp, types.intp, types.float32), _masked
+
+
+@intrinsic
+def store_within(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        _masked(context, builder, signature, values, store=values[3])
 
     return types.void(matrix, types.intp, types.intp, VECTOR), generate
 

@@ -17,6 +17,7 @@ from headlab.kernels.simd import (
     REGISTER,
     WIDE,
     broadcast,
+    first_lanes,
     intrinsic,
     register_at,
     shuffle,
@@ -28,7 +29,7 @@ INDEX = cgutils.intp_t
 
 
 class _Emitter:
-    """The few operations from which both tiles are built."""
+    """The few operations from which the tiles are built."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
         self.builder = builder
@@ -162,11 +163,17 @@ def blend_tile(height: int, registers: int) -> Any:
         out, weights, i, table, rows, j = emit.arguments
         downs = emit.clamped(i, range(height), out)
         columns = [builder.add(j, INDEX(LANES * register)) for register in range(registers)]
+        # The first tile of a column fetches the next column's part of each row. Where the whole
+        # table is walked, the tiles below it find the rows in a cache, and bring later ones nearer.
+        whole = builder.icmp_signed("==", emit.length(rows), emit.length(table))
+        again = builder.and_(whole, builder.icmp_signed(">", i, INDEX(0)))
+        later_row = builder.mul(INDEX(10), emit.length(table, 1))
+        ahead = builder.select(again, later_row, INDEX(LANES * registers))
 
         def factors(place: Any) -> list[tuple[Any, Any]]:
             row = emit.listed_row(table, rows, place)
-            for column in columns if registers > 2 else ():  # the next tile's part of this row
-                emit.prefetch(row, builder.add(column, INDEX(LANES * registers)), level=2)
+            for column in columns if registers > 2 else ():
+                emit.prefetch(row, builder.add(column, ahead), level=2)
             loaded = [builder.load(emit.register(row, column), align=4) for column in columns]
             numbers = [
                 builder.load(builder.gep(emit.row(weights, down), [place])) for down in downs
@@ -184,3 +191,29 @@ def blend_tile(height: int, registers: int) -> Any:
         return types.void(out, weights, types.intp, table, rows, types.intp), generate
 
     return tile
+
+
+@intrinsic
+def transpose_tile(_: Any, out: Any, i: Any, table: Any, rows: Any, j: Any) -> Any:
+    """`out[i + a, j + b] = table[rows[j + b], i + a]` for a square, with zeros past `rows`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        emit = _Emitter(context, builder, signature, values)
+        out, i, table, rows, j = emit.arguments
+        sources = (emit.listed_row(table, rows, at) for at in emit.clamped(j, range(LANES), rows))
+        square = [builder.load(emit.register(row, i), align=4) for row in sources]
+        half = LANES // 2
+        zipped = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+        for _ in range(half.bit_length()):  # as many perfect shuffles as it takes to transpose
+            square = [
+                shuffle(builder, *pair, lanes)
+                for pair in zip(square[:half], square[half:], strict=True)
+                for lanes in (zipped[:LANES], zipped[LANES:])
+            ]
+        real = first_lanes(builder, builder.sub(emit.length(rows), j))
+        for offset, line in enumerate(square):
+            target = emit.register(emit.row(out, builder.add(i, INDEX(offset))), j)
+            builder.store(builder.select(real, line, ir.Constant(REGISTER, None)), target, align=4)
+
+    assert _all_contiguous(out, table, rows)
+    return types.void(out, types.intp, table, rows, types.intp), generate

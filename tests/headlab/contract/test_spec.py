@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -191,3 +192,13 @@ def test_a_file_that_exits_when_loaded_does_not_end_the_program(tmp_path):
     (tmp_path / "script.py").write_text("raise SystemExit(0)")
     with pytest.raises(HeadlabError, match="exits when it is loaded"):
         as_head(f"{tmp_path}/script.py:head")
+
+
+def test_a_folder_does_not_hide_the_built_in_head_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("cosine").mkdir()
+    Path("cosine/head.json").write_text("{}")
+    assert headlab.as_head("cosine").name == "cosine"
+    for folder in ("./cosine", Path("cosine")):
+        with pytest.raises(HeadlabError, match="cosine is not a headlab"):
+            headlab.as_head(folder)

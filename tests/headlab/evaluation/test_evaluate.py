@@ -9,7 +9,7 @@ from headlab.episodes.batch import batches_of
 from headlab.evaluation.preparing import prepare
 from headlab.evaluation.record import Record
 from headlab.evaluation.result import evaluate_all
-from headlab.evaluation.scoring import MAX_BLOCK, score
+from headlab.evaluation.scoring import score
 from tests.helpers import clusters
 
 
@@ -40,7 +40,7 @@ def test_company_threads_and_ranges_change_no_answer(episodes):
         for name in ("lr", "svm", "nn", "lr-aug", "svm-aug")
     ]
     for head, together in zip(heads, score(heads, episodes, threads=3), strict=True):
-        ranges = [(0, MAX_BLOCK), (MAX_BLOCK, 700)]
+        ranges = [(0, 512), (512, 700)]
         alone = Record.join([score([head], episodes, *span, threads=1)[0] for span in ranges])
         np.testing.assert_array_equal(alone.predictions, together.predictions)
         np.testing.assert_array_equal(alone.confidence, together.confidence)

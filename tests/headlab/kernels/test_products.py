@@ -11,11 +11,12 @@ from tests.helpers import REPOSITORY
 
 
 @pytest.mark.parametrize(
-    ("left", "right", "dim"), [(1, 1, 1), (5, 75, 64), (7, 33, 50), (140, 271, 117)]
+    ("left", "right", "dim"),
+    [(1, 1, 1), (5, 75, 64), (7, 33, 50), (140, 271, 117), (33, 160, 1100)],
 )
 def test_products_match_numpy(left, right, dim):
     random = np.random.default_rng(0)
-    table = random.normal(size=(300, dim)).astype(np.float32)
+    table = random.normal(size=(300, dim)).astype(np.float32) / (1 + dim // 200)
     rows, others = (random.integers(300, size=(3, n), dtype=np.int32) for n in (left, right))
     weights = random.normal(size=(3, left, right)).astype(np.float32)
     for got, expected in (
@@ -27,9 +28,10 @@ def test_products_match_numpy(left, right, dim):
         assert not got[..., expected.shape[2] :].any()
 
 
-def test_a_product_has_the_same_bits_wherever_it_falls_in_a_tile():
-    table = pad(np.random.default_rng(0).normal(size=(2, 200)))
-    same = products.dots(table, np.zeros((1, 13), np.int32), table, np.ones((1, 16), np.int32))
+@pytest.mark.parametrize("dim", [100, 200])
+def test_a_product_has_the_same_bits_wherever_it_falls_in_a_tile(dim):
+    table = pad(np.random.default_rng(0).normal(size=(2, dim)))
+    same = products.dots(table, np.zeros((1, 23), np.int32), table, np.ones((1, 112), np.int32))
     assert len(np.unique(same)) == 1
 
 
@@ -38,6 +40,7 @@ def test_the_kernels_are_right_without_avx512():
     narrow = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     tests = [
         f"{__file__}::test_products_match_numpy",
+        "tests/headlab/kernels/test_tally.py",
         "tests/headlab/heads/test_solvers.py::test_uneven_shots",
     ]
     done = subprocess.run(
