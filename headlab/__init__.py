@@ -29,7 +29,7 @@ _HOMES = {
     "headlab.episodes.sampling": ["Episodes", "sample_episodes"],
     "headlab.episodes.saving": ["load_episodes"],
     "headlab.evaluation.result": ["Result", "evaluate"],
-    "headlab.stats.comparison": ["compare"],
+    "headlab.sweeps.comparing": ["compare"],
     "headlab.sweeps.sweep": ["sweep_heads"],
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}

@@ -86,7 +86,7 @@ class Hypernet(GeneratingHead):
 
     def block_size(self, shape: Shape, dim: int) -> int:
         tokens = shape.max_ways ** (2 if self.body == "gnn" else 1)
-        return MEANS_AT_ONCE // max(tokens, shape.supports // 8)
+        return MEANS_AT_ONCE // max(tokens, shape.supports // 8 if self.lr_steps else 0)
 
 
 class PaperHypernet(Hypernet):

@@ -44,8 +44,6 @@ class KeptCells(Cells):
         super().__init__()
         self.out = out.resolve()
         (self.out / "cells").mkdir(exist_ok=True)
-        for abandoned in self.out.glob("cells/.*.partial*"):
-            abandoned.unlink()
 
     def __contains__(self, key: str) -> bool:
         if not (self.out / self.name(key)).exists():

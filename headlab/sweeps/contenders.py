@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from cache.errors import HeadlabError, unknown
-from cache.files import visible_entries
 from cache.fingerprints import fingerprint
 from headlab.contract.head import Head
 from headlab.contract.spec import Spec, as_head, expand
@@ -98,19 +97,21 @@ def _from_spec(text: str, defaults: dict[str, str]) -> Iterator[Contender]:
 def _source(spec: Spec, head: Head) -> str:
     """A user's code may import anything or read any file, so only ours can be known by name."""
     kind = type(head)
-    if not kind.__module__.startswith("headlab.heads.") or ":" in spec.target:
-        return uuid.uuid4().hex
-    if spec.is_folder:
-        saved = sorted(path for path in visible_entries(Path(spec.target)) if path.is_file())
-        return fingerprint([path.read_bytes() for path in saved], spec.options)
-    return (
-        f"{kind.__module__}.{kind.__qualname__}" if kind.name == spec.target else uuid.uuid4().hex
-    )
+    if _is_ours(head) and spec.is_folder:  # its description holds the digest of its weights
+        return fingerprint(Path(spec.target, "head.json").read_bytes(), spec.options)
+    if _is_ours(head) and kind.name == spec.target:
+        return f"{kind.__module__}.{kind.__qualname__}"
+    return uuid.uuid4().hex
+
+
+def _is_ours(head: Head) -> bool:
+    return type(head).__module__.startswith("headlab.heads.")
 
 
 def _plain_options(head: Head) -> dict[str, str]:
-    ours = type(head).__module__.startswith("headlab.heads.")
-    return {key: repr(value) for key, value in head.options.items() if ours or key == "seed"}
+    return {
+        key: repr(value) for key, value in head.options.items() if _is_ours(head) or key == "seed"
+    }
 
 
 def _tell_apart(contenders: Sequence[Contender]) -> None:

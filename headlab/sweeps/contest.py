@@ -11,7 +11,7 @@ from cache.errors import HeadlabError
 from cache.fingerprints import fingerprint
 from headlab.contract.head import Head, Setting
 from headlab.episodes.sampling import Episodes
-from headlab.evaluation.preparing import check
+from headlab.evaluation.preparing import check, learns
 from headlab.evaluation.result import ci95
 from headlab.stats.results import Comparison, Heading
 from headlab.stats.rows import Entry, Row
@@ -49,6 +49,13 @@ class Contest:
             self._add_unbalanced()
         if any(contender.grid for contender in self.contenders):
             self._add_validation(options.val_episodes)
+        if episodes.features.split == "val" and any(
+            one.grid or learns(one.head) for one in self.contenders
+        ):
+            self.notes.append(
+                "Heads are tuned, stopped and selected on the validation classes, so on those "
+                "they look too good."
+            )
 
     def jobs(self) -> Iterator[Job]:
         for contender in self.contenders:
@@ -139,8 +146,6 @@ class Contest:
                 f"Grids for {self.episodes.protocol} are judged on {validation.protocol} episodes, "
                 f"since {validation.features.name} has no more classes."
             )
-        if validation is self.episodes:
-            self.notes.append("A winner scored on the classes that selected it looks too good.")
 
     def _kinds(self, contender: Contender) -> list[str]:
         wanted = {"validation": bool(contender.grid), "unbalanced": contender.head.transductive}

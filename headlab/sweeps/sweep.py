@@ -23,7 +23,7 @@ from headlab.sweeps.cells import KeptCells
 from headlab.sweeps.config import resolve
 from headlab.sweeps.contenders import contenders_of, listed
 from headlab.sweeps.contest import Contest
-from headlab.sweeps.folder import opening, write_results
+from headlab.sweeps.folder import REPORT, opening, write_results
 from headlab.sweeps.options import SweepOptions
 from headlab.sweeps.running import Scorer, run
 from headlab.version import code_version
@@ -95,12 +95,12 @@ def sweep_heads(
         write_results(sweep.out, sweep, resolved, record)
         if show:
             show(sweep.text(sweep.legend))
-        write_report(sweep.out / "report.html", sweep, scenes, resolved, record)
+        write_report(sweep.out / REPORT, sweep, scenes, resolved, record)
     if sweep.failures:
         error = SweepError("\n".join([*sweep.failures, f"The other results are in {sweep.out}."]))
         error.sweep = sweep
         raise error from next(iter(cells.failures.values()))
-    say(f"Results are in {sweep.out}; open report.html there.")
+    say(f"Results are in {sweep.out}; open {REPORT} there.")
     return sweep
 
 

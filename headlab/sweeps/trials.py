@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from cache.draws.sampler import Draw
-from cache.errors import HeadlabError
+from cache.errors import HeadlabError, listing
 from cache.fingerprints import fingerprint
 from headlab.episodes.sampling import Episodes
 
@@ -19,6 +19,12 @@ def on_validation(episodes: Episodes, count: int | None) -> Episodes:
         raise HeadlabError("there are no validation classes.")
     if validation is episodes.features:
         return episodes
+    shared = sorted(set(validation.class_names) & set(episodes.features.class_names))
+    if shared and not episodes.features.allow_seen:
+        raise HeadlabError(
+            f"{len(shared)} validation classes are also scored ({listing(shared)}). "
+            "To choose on them all the same, pass --allow-seen."
+        )
     most = max(2, len(validation.class_names) - protocol.open_ways)
     ways = min(episodes.shape.ways, most)
     max_ways = protocol.max_ways and min(protocol.max_ways, most)

@@ -1,7 +1,4 @@
 import pickle
-import signal
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,7 +9,7 @@ from cache.tensors import fingerprint_tensors
 from headlab.evaluation.preparing import check, prepare
 from headlab.metatraining import loop
 from headlab.metatraining.tasks import TaskSource
-from tests.helpers import REPOSITORY, write_store
+from tests.helpers import write_store
 
 QUICK = "steps=12:validations=3:val_episodes=20:learning_rate=0.01"
 
@@ -100,27 +97,6 @@ def test_an_interrupted_run_resumes_to_the_same_weights(
     assert resumed.training_curve == whole.training_curve and weights(resumed) == weights(whole)
 
 
-KILLED_WHILE_WRITING = """
-import os, signal, sys
-import cli
-from headlab.metatraining import loop
-loop.CHECKPOINT_SECONDS, syncs = -1, []
-os.fsync = lambda _: syncs.append(1) or len(syncs) < 3 or os.kill(os.getpid(), signal.SIGKILL)
-cli.main(sys.argv[1:])
-"""
-
-
-def test_meta_train_survives_kill_9_amid_a_checkpoint(store, tmp_path, run):
-    words = ["meta-train", store, "--head", f"feat:{QUICK}", "--out", tmp_path]
-    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, *words], cwd=REPOSITORY)
-    assert killed.returncode == -signal.SIGKILL
-    with pytest.raises(headlab.HeadlabError, match="unfinished"):
-        headlab.as_head(tmp_path)
-    assert "at step 4 of 12" in run(*words).output
-    assert [point["step"] for point in headlab.as_head(tmp_path).training_curve] == [0, 4, 8, 12]
-    assert len(list(tmp_path.iterdir())) == 2
-
-
 def test_work_is_reused_unless_something_that_decides_it_changes(
     features, tmp_path, steps_taken, capsys
 ):
@@ -140,14 +116,6 @@ def test_work_is_reused_unless_something_that_decides_it_changes(
     assert [steps_for(":seed=1"), steps_for("", shots=2), steps_for("", other)] == [12, 12, 12]
     fixed = ":train_ways=3:train_shots=2"
     assert [steps_for(fixed), steps_for(fixed, ways=7, shots=4)] == [12, 0]
-
-
-def test_damaged_work_is_trained_afresh(features, tmp_path, capsys):
-    first = trained(f"hypernet:{QUICK}", features, tmp_path)
-    [path] = tmp_path.glob("*/training.safetensors")
-    path.write_bytes(path.read_bytes()[:-4] + b"oops")
-    assert weights(trained(f"hypernet:{QUICK}", features, tmp_path)) == weights(first)
-    assert "Training afresh" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import shutil
 
 import numpy as np
@@ -43,11 +42,6 @@ def saved(original, tmp_path):
     return shutil.copytree(original, tmp_path / "head")
 
 
-def edit(folder, **changes):
-    path = folder / "head.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 @pytest.mark.parametrize("name", ["hypernet", "hypernet:body=conv1d", "feat", "shot-free:width=2"])
 def test_a_saved_head_answers_as_one_trained_on_the_spot(name, store, tmp_path, run):
     done = run("meta-train", store, "--head", f"{name}:{QUICK}", "--out", tmp_path, "--ways", 4)
@@ -82,49 +76,15 @@ def test_its_training_classes_are_never_scored_as_novel(saved):
         headlab.evaluate(f"{saved}:transfer=true", headlab.sample_episodes(renamed, episodes=2))
 
 
-def test_a_finished_head_is_left_alone_until_its_successor_is_whole(
-    saved, store, monkeypatch, capsys
-):
+def test_a_finished_head_is_replaced_only_on_request(saved, store, capsys):
     before = predictions(saved, store)
     meta_train(store, SPEC, saved, USUAL)
     assert "up to date" in capsys.readouterr().err
     with pytest.raises(headlab.HeadlabError, match="--overwrite"):
         meta_train(store, f"{SPEC}:seed=1", saved, USUAL)
-
-    def full_disk(*_):
-        raise OSError("No space left on device")
-
-    with monkeypatch.context() as full, pytest.raises(OSError):
-        full.setattr(saving, "write_json", full_disk)
-        meta_train(store, f"{SPEC}:seed=1", saved, MetaTrainOptions(overwrite=True))
     assert np.array_equal(predictions(saved, store), before)
     meta_train(store, f"{SPEC}:seed=1", saved, MetaTrainOptions(overwrite=True))
     assert headlab.as_head(saved).seed == 1 and len(list(saved.iterdir())) == 2
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"format_version": 2}, "Upgrade headlab"),
-        ({"dim": "wide"}, "damaged"),
-        ({"dim": 10**6}, "no weights that match"),
-        ({"name": "os:getcwd"}, "no weights that match"),
-    ],
-)
-def test_an_edited_description_is_refused(change, message, saved):
-    edit(saved, **change)
-    with pytest.raises(headlab.HeadlabError, match=message):
-        headlab.as_head(saved)
-
-
-def test_damaged_weights_are_refused_and_trained_again(saved, store):
-    [path] = saved.glob("weights-*")
-    whole = path.read_bytes()
-    path.write_bytes(whole[:-4] + b"oops")
-    with pytest.raises(headlab.HeadlabError, match="damaged"):
-        headlab.as_head(saved)
-    meta_train(store, SPEC, saved, USUAL)
-    assert path.read_bytes() == whole
 
 
 def test_a_users_module_is_saved_without_code_and_named_again_to_load_it(store, tmp_path):

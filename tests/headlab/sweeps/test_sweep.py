@@ -12,6 +12,7 @@ import pytest
 import headlab
 from headlab import HeadlabError
 from headlab.sweeps.sweep import SweepError
+from tests import helpers
 from tests.helpers import REPOSITORY, write_store
 
 
@@ -125,6 +126,20 @@ def test_a_grid_names_no_winner_without_validation_classes(sweep, tmp_path):
     swept = sweep("lr:C=1,10", stores=write_store(tmp_path / "bare.zarr", {"test": 6}))
     assert [(row["val_accuracy"], row["selected"]) for row in swept.rows] == [(None, False)] * 2
     assert "No winner" in str(swept)
+
+
+def test_a_winner_is_not_chosen_on_the_classes_that_are_scored(sweep, tmp_path, monkeypatch):
+    items = helpers.Items
+    monkeypatch.setattr(helpers, "Items", lambda ids, labels, _: items(ids, labels, list("abcde")))
+    same = write_store(tmp_path / "same.zarr", {"val": 5, "test": 5})
+    swept = sweep("lr:C=1,10", stores=same)
+    assert not any(row["selected"] for row in swept.rows) and "also scored" in str(swept)
+    assert any(row["selected"] for row in sweep("lr:C=1,10", stores=same, allow_seen=True).rows)
+
+
+def test_it_is_said_when_heads_are_scored_where_they_were_tuned(sweep):
+    assert "too good" in str(sweep("auto", split="val"))
+    assert not sweep("nn", split="val").remarks
 
 
 def test_a_grid_is_judged_on_as_many_ways_as_validation_has(sweep):
