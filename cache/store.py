@@ -5,85 +5,24 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
 
-import fsspec
 import numpy as np
-import zarr
 
+from cache.description import ROOT_FILE, labels_checksum, read_description, store_fingerprint
 from cache.errors import HeadlabError, listing
-from cache.files import check_format
 from cache.fingerprints import fingerprint
 from cache.layout import (
     BLOCK_ITEMS,
-    FORMAT,
-    FORMAT_VERSION,
     Block,
     Items,
     Provenance,
     blocks_of,
     checksum,
 )
+from cache.location import Location
 
 EMBEDDINGS, NORMS = 0, 1  # the last axis of a split's checksums
 READERS = 4
-
-
-def store_fingerprint(description: dict[str, Any]) -> str:
-    """The digest of all that decides a store's numbers."""
-    provenance = {key: value for key, value in description["provenance"].items() if key != "notes"}
-    return fingerprint(
-        provenance, *(description[key] for key in ("views", "dim", "splits", "extras"))
-    )
-
-
-def describe(
-    splits: dict[str, Items],
-    views: int,
-    dim: int,
-    provenance: Provenance,
-    extras: dict[str, np.ndarray],
-) -> dict[str, Any]:
-    """The root attributes of a store that has not been filled yet."""
-    description = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
-        "state": "new",
-        "views": views,
-        "dim": dim,
-        "splits": {
-            name: {
-                "items": len(items),
-                "classes": len(items.class_names),
-                "grouped": items.groups is not None,
-                "fingerprint": items.fingerprint(),
-            }
-            for name, items in splits.items()
-        },
-        "extras": {name: fingerprint(values) for name, values in extras.items()},
-        "provenance": asdict(provenance),
-    }
-    return description | {"fingerprint": store_fingerprint(description)}
-
-
-def _path_or_url(location: str) -> Path | str:
-    """Zarr and fsspec would read a "::" in a path's text as a chain of URLs."""
-    return location if "://" in location else Path(location).resolve()
-
-
-def read_description(location: str) -> dict[str, Any]:
-    """The root attributes of the store at a path or URL, whether it is finished or not."""
-    source = _path_or_url(location)
-    if isinstance(source, Path) and not source.exists():
-        raise HeadlabError(f"There is no store at {location}. Make one with `extract`.")
-    try:
-        attributes: Any = zarr.open_group(source, mode="r", zarr_format=3).attrs.asdict()
-    except Exception as error:  # each kind of URL has errors of its own
-        raise HeadlabError(f"{location} is not a readable {FORMAT} ({error}).") from None
-    check_format(attributes, location, FORMAT, FORMAT_VERSION)
-    return attributes
 
 
 class Store:
@@ -91,13 +30,9 @@ class Store:
 
     def __init__(self, location: str | os.PathLike[str], *, unfinished: bool = False) -> None:
         self.name = os.fspath(location)
-        self._source = _path_or_url(self.name)
-        self.location, self._local = str(self._source), isinstance(self._source, Path)
+        self._files = Location(self.name)
+        self.location = str(self._files.source)
         self.description = read_description(self.name)
-        if self._local:
-            self._files, self._root = fsspec.filesystem("file"), self.location
-        else:
-            self._files, self._root = fsspec.url_to_fs(self.location)
         with self._reading("its description"):
             if self.description["fingerprint"] != store_fingerprint(self.description):
                 raise ValueError("it does not match its fingerprint")
@@ -129,21 +64,41 @@ class Store:
         recorded = self.description["splits"][split]
         with self._reading(f"the labels and ids of {split}"):
             items = Items(
-                ids=self._array(split, "ids")[:].tolist(),
-                labels=self._array(split, "labels")[:],
-                class_names=self._array(split, "class_names")[:].tolist(),
-                groups=self._array(split, "groups")[:] if recorded["grouped"] else None,
+                ids=self._files.array(f"{split}/ids")[:].tolist(),
+                labels=self._files.array(f"{split}/labels")[:],
+                class_names=self._files.array(f"{split}/class_names")[:].tolist(),
+                groups=self._files.array(f"{split}/groups")[:] if recorded["grouped"] else None,
             )
             if items.fingerprint() != recorded["fingerprint"]:
                 raise ValueError("they do not match their checksum")
         return items
+
+    def labels(self, split: str) -> tuple[np.ndarray, list[str], np.ndarray | None]:
+        """The labels, class names and groups of `items`, in a fraction of its time."""
+        size, classes = self.size(split), self.description.get("classes")
+        if classes is None:  # the attribute is optional
+            items = self.items(split)
+            return items.labels, list(items.class_names), items.groups
+        with self._reading(f"the labels of {split}"):
+            labels, groups = (
+                self._files.read_into(np.empty(size, "<i8"), f"{split}/labels/c/0"),
+                None,
+            )
+            if self.description["splits"][split]["grouped"]:
+                groups = self._files.read_into(np.empty(size, "<i8"), f"{split}/groups/c/0")
+            names = list(classes[split]["names"])
+            if labels_checksum(labels, names, groups) != classes[split]["checksum"]:
+                raise ValueError("they do not match their checksum")
+        return labels, names, groups
 
     def embeddings(self, split: str, view: int = 0, out: np.ndarray | None = None) -> np.ndarray:
         """One view of a split, float32 [n, d], read in slices into `out` where that is given."""
         target = np.empty((self.size(split), self.dim), np.float32) if out is None else out
 
         def read(block: Block) -> None:
-            target[block.rows] = self._block_embeddings(block, view, self._checksums(block))
+            rows = target[block.rows]
+            room = rows if rows.flags.c_contiguous else np.empty(rows.shape, np.float32)
+            rows[:] = self._block_embeddings(room, block, view, self._checksums(block))
 
         with self._reading(f"view {view} of {split}"), ThreadPoolExecutor(READERS) as pool:
             list(pool.map(read, self.blocks(split)))
@@ -161,7 +116,7 @@ class Store:
         arrays = {}
         for name, recorded in self.description["extras"].items():
             with self._reading(name):
-                arrays[name] = np.asarray(self._array("extras", name)[...])
+                arrays[name] = np.asarray(self._files.array(f"extras/{name}")[...])
                 if fingerprint(arrays[name]) != recorded:
                     raise ValueError("it does not match its checksum")
         return arrays
@@ -170,58 +125,56 @@ class Store:
         """The embeddings [view, rows, d] and norms [view, rows] of one block."""
         with self._reading(block.split):
             sums = self._checksums(block)
-            unit = [self._block_embeddings(block, view, sums) for view in range(self.views)]
-            return np.stack(unit), self._block_norms(block, sums)
+            unit = np.empty((self.views, block.stop - block.start, self.dim), np.float32)
+            for view in range(self.views):
+                self._block_embeddings(unit[view], block, view, sums)
+            return unit, self._block_norms(block, sums)
 
     def verify(self) -> None:
         """Read everything, and raise at the first thing that is missing or changed."""
         self.extras()
         for split in self.splits:
             self.items(split)
+            self.labels(split)
             with self._reading(f"the descriptions of {split}'s arrays"):
                 for name in ("embeddings", "norms", "checksums"):
-                    self._array(split, name)
+                    self._files.array(f"{split}/{name}")
             for block in self.blocks(split):
                 self.read_block(block)
 
     def _checksums(self, block: Block) -> np.ndarray:
+        key = f"{block.split}/checksums/c/{block.number}/0/0"
         try:
-            return self._chunk(block, f"checksums/c/{block.number}/0/0", "<u8", self.views, 2)
+            return self._files.read_into(np.empty((self.views, 2), "<u8"), key)
         except FileNotFoundError:
             raise ValueError(f"rows {block.start} to {block.stop - 1} were never written") from None
 
-    def _block_embeddings(self, block: Block, view: int, sums: np.ndarray) -> np.ndarray:
-        shape = min(self.size(block.split), BLOCK_ITEMS), self.dim
-        chunk = self._chunk(block, f"embeddings/c/{view}/{block.number}/0", "<f4", *shape)
-        return _checked(chunk, sums[view, EMBEDDINGS], block)
+    def _block_embeddings(
+        self, out: np.ndarray, block: Block, view: int, sums: np.ndarray
+    ) -> np.ndarray:
+        key = f"{block.split}/embeddings/c/{view}/{block.number}/0"
+        self._files.read_into(out, key, min(self.size(block.split), BLOCK_ITEMS))
+        return _checked(out, sums[view, EMBEDDINGS], block)
 
     def _block_norms(self, block: Block, sums: np.ndarray) -> np.ndarray:
-        shape = self.views, min(self.size(block.split), BLOCK_ITEMS)
-        chunk = self._chunk(block, f"norms/c/0/{block.number}", "<f4", *shape)
+        chunk = np.empty((self.views, min(self.size(block.split), BLOCK_ITEMS)), "<f4")
+        self._files.read_into(chunk, f"{block.split}/norms/c/0/{block.number}")
         return np.stack(
             [_checked(*pair, block) for pair in zip(chunk, sums[:, NORMS], strict=True)]
         )
-
-    def _chunk(self, block: Block, key: str, kind: str, *shape: int) -> np.ndarray:
-        """Our chunks are plain bytes. Zarr would copy them twice, and take a lost one for zeros."""
-        content = self._files.cat_file(f"{self._root}/{block.split}/{key}")
-        return np.frombuffer(content, kind).reshape(shape)
-
-    def _array(self, group: str, name: str) -> Any:
-        return zarr.open_array(self._source, path=f"{group}/{name}", mode="r", zarr_format=3)
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:
         try:
             yield
             # A store that was replaced after opening would pass its own checksums.
-            root = json.loads(self._files.cat_file(f"{self._root}/zarr.json"))
+            root = json.loads(self._files.read(ROOT_FILE))
             if root["attributes"]["fingerprint"] != self.description["fingerprint"]:
                 raise HeadlabError(f"The store {self.name} was replaced while it was open.")
         except (HeadlabError, PermissionError, MemoryError):
             raise
         except Exception as error:
-            if not (self._local or isinstance(error, FileNotFoundError | ValueError)):
+            if not (self._files.is_local or isinstance(error, FileNotFoundError | ValueError)):
                 raise HeadlabError(f"Cannot fetch {what} from {self.name}: {error}.") from None
             raise HeadlabError(
                 f"The store {self.name} is damaged in {what}: {error}. "

@@ -22,7 +22,7 @@ def summarise(store: Store) -> str:
     } | provenance.settings
     splits = []
     for split in store.splits:
-        sizes = np.bincount(store.items(split).labels)
+        sizes = np.bincount(store.labels(split)[0])
         span = " to ".join(map(str, np.unique([sizes.min(), sizes.max()])))
         splits.append([split, f"{store.size(split):,}", len(sizes), span])
     lines = [(name, str(fact)) for name, fact in facts.items() if fact != ""]

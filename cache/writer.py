@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import zarr
 
+from cache.description import ROOT_FILE, describe, read_description
 from cache.errors import HeadlabError, listing
 from cache.files import owning, visible_entries, write_json
 from cache.fingerprints import fingerprint
 from cache.layout import BLOCK_ITEMS, FORMAT, SPLITS, Block, Items, Provenance, checksum, normalise
 from cache.progress import say
-from cache.store import Store, describe, read_description
-
-ROOT_FILE = "zarr.json"
+from cache.store import Store
 
 
 class BlockWriter:
@@ -178,16 +177,23 @@ def _lay_out(
                 dimension_names=axes,
                 compressors=None,
             )
+        plain: Any = {
+            "chunks": (count,),
+            "compressors": None,
+            "config": {"write_empty_chunks": True},
+        }
         text = np.dtypes.StringDType()
-        for array, values, stored_as, axis in (
-            ("labels", items.labels, np.int64, "item"),
-            ("groups", items.groups, np.int64, "item"),
-            ("ids", items.ids, text, "item"),
-            ("class_names", items.class_names, text, "class"),
+        for array, values, stored_as, axis, settings in (
+            ("labels", items.labels, np.int64, "item", plain),
+            ("groups", items.groups, np.int64, "item", plain),
+            ("ids", items.ids, text, "item", {}),
+            ("class_names", items.class_names, text, "class", {}),
         ):
             if values is not None:
                 data = np.asarray(values, stored_as)
-                group.create_array(array, data=data, dimension_names=(axis,), overwrite=True)
+                group.create_array(
+                    array, data=data, dimension_names=(axis,), overwrite=True, **settings
+                )
     for name, values in extras.items():
         labels = [f"{name}_{axis}" for axis in range(values.ndim)]
         zarr.open_group(folder / "extras").create_array(name, data=values, dimension_names=labels)

@@ -3,9 +3,8 @@
 import copy
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +12,8 @@ from cache.draws.groups import group_numbers
 from cache.errors import HeadlabError, listing
 from cache.fingerprints import fingerprint
 from cache.layout import Items, normalise
+from cache.store import Store
 from headlab.episodes.table import Table
-
-if TYPE_CHECKING:
-    from cache.store import Store
 
 
 class Features:
@@ -27,7 +24,7 @@ class Features:
     `validation` are the features of other classes, for heads that learn or tune.
     """
 
-    store: "Store | None" = None
+    store: Store | None = None
     split: str | None = None
     allow_seen = False
 
@@ -63,18 +60,15 @@ class Features:
                 )
             present = np.asarray(class_names)[present]
         self.table = Table.of(unit, norms)
-        ids = [str(name) for name in (range(rows) if ids is None else ids)]
+        self.labels: np.ndarray = numbered  # int [n]: positions in `class_names`
+        self.class_names = [str(name) for name in present.tolist()]
+        self.ids = [str(name) for name in (range(rows) if ids is None else ids)]
         if groups is not None:
             distinct, places = _number(groups, "groups")
             groups = distinct[places]
             if groups.dtype.kind not in "iu":
-                groups = group_numbers(groups.astype(str).tolist(), ids)
-        self._items = Items(
-            ids=ids,
-            labels=numbered,
-            class_names=[str(name) for name in present.tolist()],
-            groups=None if groups is None else groups.astype(np.int64),
-        )
+                groups = group_numbers(groups.astype(str).tolist(), self.ids)
+        self.groups: np.ndarray | None = None if groups is None else groups.astype(np.int64)
         for other in (base, validation):
             if other is not None and other.dim != self.dim:
                 raise HeadlabError(
@@ -84,11 +78,11 @@ class Features:
         self.base, self.validation = base, validation
 
     @classmethod
-    def from_store(cls, store: "Store", split: str, allow_seen: bool = False) -> "Features":
+    def from_store(cls, store: Store, split: str, allow_seen: bool = False) -> "Features":
         """Features that read their numbers from `store` when they are first used."""
         features = cls.__new__(cls)
         features.store, features.split, features.allow_seen = store, split, allow_seen
-        features._items = store.items(split)
+        features.labels, features.class_names, features.groups = store.labels(split)
         seen = sorted(set(features.class_names) & set(store.provenance.trained_classes))
         if seen and split != "train" and not allow_seen:
             raise HeadlabError(
@@ -104,7 +98,7 @@ class Features:
         return features
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self.labels)
 
     def __repr__(self) -> str:
         return (
@@ -121,22 +115,10 @@ class Features:
         """float32 [n, d], of unit length."""
         return self.table.embeddings
 
-    @property
-    def labels(self) -> np.ndarray:
-        """int [n]: positions in `class_names`."""
-        return self._items.labels
-
-    @property
-    def class_names(self) -> Sequence[str]:
-        return self._items.class_names
-
-    @property
+    @cached_property
     def ids(self) -> Sequence[str]:
-        return self._items.ids
-
-    @property
-    def groups(self) -> np.ndarray | None:
-        return self._items.groups
+        assert self.store and self.split
+        return self.store.items(self.split).ids
 
     @property
     def dim(self) -> int:
@@ -173,12 +155,13 @@ class Features:
         """A digest of the numbers, labels and ids."""
         if self.store:
             return fingerprint(self.store.fingerprint, self.split)
-        return fingerprint(self.embeddings, self.augmented(), self.norms, self._items.fingerprint())
+        items = Items(self.ids, self.labels, self.class_names, self.groups)
+        return fingerprint(self.embeddings, self.augmented(), self.norms, items.fingerprint())
 
     def copy(self) -> "Features":
         """The same features, with numbers and labels that can be changed without harm to these."""
         twin = copy.copy(self)
-        twin.table, twin._items = self.table.copy(), replace(self._items, labels=self.labels.copy())
+        twin.table, twin.labels = self.table.copy(), self.labels.copy()
         return twin
 
     def _other_split(self, split: str) -> "Features | None":
@@ -199,11 +182,9 @@ def _number(values: Any, what: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def load(
-    store: "str | os.PathLike[str] | Store", split: str = "test", *, allow_seen: bool = False
+    store: str | os.PathLike[str] | Store, split: str = "test", *, allow_seen: bool = False
 ) -> Features:
     """Read one split of the store at a path or URL. Its other views and splits follow on demand."""
-    from cache.store import Store
-
     features = Features.from_store(
         store if isinstance(store, Store) else Store(store), split, allow_seen
     )

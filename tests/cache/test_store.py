@@ -65,6 +65,7 @@ def test_what_is_written_is_read_back(tmp_path_factory, names, rows, views, dim,
     np.testing.assert_allclose(np.linalg.norm(unit, axis=2), 1, atol=1e-6)
     np.testing.assert_allclose(unit * store.norms("val")[..., None], raw, rtol=1e-5)
     assert store.items("val").fingerprint() == items.fingerprint()
+    np.testing.assert_equal(store.labels("val"), (labels, names, items.groups))
     np.testing.assert_equal(store.extras(), extras)
 
 
@@ -100,7 +101,7 @@ def test_damage_is_refused_and_writing_again_repairs_it(original, copy, file, da
     DAMAGE[damage](copy / "test" / file)
     with pytest.raises(HeadlabError, match="damaged"):
         features = headlab.load(copy)
-        features.augmented(), features.norms
+        features.augmented(), features.norms, features.ids
     with pytest.raises(HeadlabError, match="damaged"):
         Store(copy).verify()
     write_store(copy, **TWO_BLOCKS)
@@ -198,6 +199,15 @@ def test_a_newer_or_edited_description_is_refused(copy, change, message):
     (copy / "zarr.json").write_text(json.dumps(root))
     with pytest.raises(HeadlabError, match=message):
         Store(copy)
+
+
+def test_an_edited_class_name_is_refused_and_writing_again_repairs_it(original, copy):
+    root = copy / "zarr.json"
+    root.write_text(root.read_text().replace("test-2", "test-3"))
+    with pytest.raises(HeadlabError, match="damaged in the labels"):
+        headlab.load(copy)
+    write_store(copy, **TWO_BLOCKS)
+    assert contents(copy) == contents(original)
 
 
 @pytest.mark.parametrize("name", ["a::b.zarr", "my [1] #?.zarr"])
