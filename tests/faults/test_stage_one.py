@@ -43,6 +43,10 @@ def store_in(folder):
     return store.description, np.concatenate(views).tobytes()
 
 
+def growth_in(folder):
+    return (folder / "lifelong.csv").read_text(), network_in(folder / "run-0" / "classes-5")
+
+
 def accuracies_in(folder):
     with (folder / "results" / "results.csv").open(encoding="utf-8-sig") as file:
         return [row["accuracy"] for row in csv.DictReader(file)]
@@ -51,7 +55,7 @@ def accuracies_in(folder):
 RESULT_OF = {
     "train": network_in,
     "extract": store_in,
-    "lifelong": lambda folder: (folder / "lifelong.csv").read_text(),
+    "lifelong": growth_in,
     "demo": accuracies_in,
 }
 
@@ -108,10 +112,10 @@ def damage(path, how):
 @pytest.mark.parametrize(
     ("name", "moments"),
     [
-        ("train", {"moments": 22, "rounds": 6}),
-        ("extract", {"moments": 260, "rounds": 6}),
-        ("lifelong", {"moments": 40, "rounds": 4}),
-        ("demo", {"first": 450, "moments": 900, "rounds": 4}),  # it first writes 500 images
+        ("train", {"moments": 34, "rounds": 6}),
+        ("extract", {"moments": 280, "rounds": 6}),
+        ("lifelong", {"moments": 68, "rounds": 4}),
+        ("demo", {"first": 450, "moments": 960, "rounds": 4}),  # it first writes 500 images
     ],
 )
 def test_a_killed_command_leaves_the_right_result_or_none_and_resumes(
