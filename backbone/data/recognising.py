@@ -34,6 +34,8 @@ def locate(source: str, options: DataOptions) -> tuple[Path, DataOptions]:
 def read_catalogue(path: Path, options: DataOptions) -> Catalogue:
     if not path.is_dir():
         return _read_file(path, options)
+    if (path / "zarr.json").exists():
+        raise HeadlabError(f"{path} is a store of embeddings. Give the images that it came from.")
     tree = walk(path)
     if manifests := _manifests_beside_images(tree):
         return read_manifests(manifests, options)

@@ -80,7 +80,9 @@ def read_class_lists(folder: Path) -> Classes:
             lines = read_text(path).splitlines()
             classes[split] |= {portable(name) for line in lines if (name := line.strip())}
     if not any(classes.values()):
-        raise HeadlabError(f"{folder} has no train.txt, val.txt or test.txt that lists classes.")
+        raise HeadlabError(
+            f"{folder} is not a folder whose train.txt, val.txt or test.txt lists classes."
+        )
     if shared := shared_classes(classes):
         raise HeadlabError(f"The lists in {folder} put classes in two splits: {listing(shared)}.")
     return {split: names for split, names in classes.items() if names}
@@ -90,7 +92,7 @@ def _listed(classes: Classes, names: set[str]) -> Classes:
     listed = set().union(*classes.values())
     if missing := sorted(listed - names):
         raise HeadlabError(
-            f"The class lists name classes that have no images: {listing(missing)}. "
+            f"The class lists name classes that have no images: {listing(map(repr, missing))}. "
             f"The data's classes are {listing(sorted(names), 4)}."
         )
     if unlisted := sorted(names - listed):

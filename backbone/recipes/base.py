@@ -13,7 +13,7 @@ from cache.tensors import Tensors
 
 FIRST_SCALE = 10.0  # of logits that are made from unit-length embeddings
 
-HeadMaker = Callable[[int], nn.Module]  # from the embedding's width
+HeadMaker = Callable[[int, int], nn.Module]  # from the embedding's width and the training ways
 
 
 @dataclass(frozen=True)

@@ -33,8 +33,8 @@ class ProtoNet(nn.Module):
 class Episodic(Recipe):
     def __init__(self, given: Ingredients) -> None:
         super().__init__(given)
-        make = given.make_head
-        self.head = make(given.backbone.dim) if make else ProtoNet(self.plan.ways)
+        make, ways = given.make_head, self.plan.ways
+        self.head = make(given.backbone.dim, ways) if make else ProtoNet(ways)
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
         sizes = [self.plan.ways * self.plan.shots, self.plan.ways * self.plan.queries]

@@ -8,6 +8,7 @@ import torch
 
 from backbone.augmentation import Viewer
 from backbone.data.imageset import ImageSplit
+from backbone.data.options import DataOptions
 from backbone.data.sources import open_data
 from backbone.embedding import Embedder
 from backbone.hardware import Hardware
@@ -30,8 +31,8 @@ EPISODES_A_STEP = 2
 class GrowingBackbone:
     """Rows are row numbers in the split whose classes arrive."""
 
-    def __init__(self, source: str, options: LifelongOptions) -> None:
-        self.options, self.data = options, open_data(source)
+    def __init__(self, source: str, options: LifelongOptions, reading: DataOptions) -> None:
+        self.options, self.data = options, open_data(source, reading)
         if options.split not in self.data.splits:
             raise HeadlabError(
                 f"{source} has no {options.split} split, only {listing(self.data.splits)}."
@@ -46,7 +47,8 @@ class GrowingBackbone:
         # The run's folder was claimed as a whole, so a stale network in it may go.
         self.run = RunOptions(device=options.device, seed=options.seed, overwrite=True)
         self.viewer = Viewer(self.start.preprocessing, side=self.data.side)
-        self.fingerprint = fingerprint(self.data.fingerprint, self.start.fingerprint)
+        unflipped = ["characters"] if reading.characters else []
+        self.fingerprint = fingerprint(self.data.fingerprint, self.start.fingerprint, *unflipped)
 
     def labelled(self) -> Features:
         """The arriving images' labels and groups, which are all that a draw reads."""
@@ -97,17 +99,15 @@ class GrowingBackbone:
             freeze_batch_norm=True,  # a few images of a few classes would skew its statistics
             validations=1,
         )
-        return Training(
-            replace(self.data, splits={"train": lesson}), start, self.run, training
-        ).run(out)
+        data = replace(self.data, splits={"train": lesson})
+        return Training(data, start, self.run, training).run(out)
 
     def _lesson(self, rows: np.ndarray, labels: np.ndarray) -> ImageSplit:
         classes = [(self.arriving, rows[labels == label]) for label in np.unique(labels)]
         if self.options.replay and (base := self.data.splits.get("train")):
             random = np.random.default_rng(self.options.seed)
-            members = (
-                np.flatnonzero(base.items.labels == label) for label in np.unique(base.items.labels)
-            )
+            owners = base.items.labels
+            members = (np.flatnonzero(owners == label) for label in np.unique(owners))
             classes += [(base, random.permutation(each)[: self.options.replay]) for each in members]
         names = [split.items.class_names[split.items.labels[each[0]]] for split, each in classes]
         images = [

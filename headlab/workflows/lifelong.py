@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from scipy.special import stdtrit
 
+from backbone.data.options import DataOptions
 from cache.devices import choose_device
 from cache.draws.sampler import Draw
 from cache.errors import HeadlabError
@@ -41,19 +42,23 @@ RESULTS = "lifelong.csv"
 RUNS_ON_A_STORE, USUAL_CLASSES = 100, 40
 NUMBERS_AT_ONCE = 2**24
 GROUPS = ("old", "new", "all")
+BACKBONE_OPTIONS = ("image_size", "steps", "learning_rate", "replay")
+READING = DataOptions()
 
 # For some runs: what has learned, how many classes there are, and [runs, queries] answers.
 Answers = tuple[str, int, np.ndarray]
 
 
-def lifelong(source: str, out: Path, options: LifelongOptions) -> str:
+def lifelong(
+    source: str, out: Path, options: LifelongOptions, reading: DataOptions = READING
+) -> str:
     """Run it on a store, or on image data with `options.backbone`, and return the table."""
     device, head = choose_device(options.device), as_head(options.head)
     if not isinstance(head, ShotFree):
         raise HeadlabError(f"lifelong runs shot-free, with any options, and not {head.label}.")
     if options.backbone and head.origin:
         raise HeadlabError("A saved head's metric does not fit a backbone that goes on training.")
-    features, growing = _open(source, options)
+    features, growing = _open(source, options, reading)
     runs = options.runs or (1 if growing else RUNS_ON_A_STORE)
     classes = options.classes or max(2, min(len(features.class_names), USUAL_CLASSES))
     episodes = sample_episodes(
@@ -90,14 +95,20 @@ def lifelong(source: str, out: Path, options: LifelongOptions) -> str:
     return _table(rows, runs, options)
 
 
-def _open(source: str, options: LifelongOptions) -> tuple[Features, "GrowingBackbone | None"]:
+def _open(
+    source: str, options: LifelongOptions, reading: DataOptions
+) -> tuple[Features, "GrowingBackbone | None"]:
     if options.backbone is None:
         if Path(source).exists() and not Path(source, "zarr.json").exists():
             raise HeadlabError(f"{source} is no store. For image data, give --backbone too.")
+        given = [n for n in BACKBONE_OPTIONS if getattr(options, n) != getattr(LifelongOptions, n)]
+        given += [n for n, value in asdict(reading).items() if value != getattr(READING, n)]
+        if given:
+            raise HeadlabError(f"--{given[0].replace('_', '-')} needs image data and --backbone.")
         return load(source, options.split), None
     from headlab.workflows.growing import GrowingBackbone
 
-    growing = GrowingBackbone(source, options)
+    growing = GrowingBackbone(source, options, reading)
     return growing.labelled(), growing
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from backbone.training.job import Training
 
 Place = str | os.PathLike[str]
-Head = nn.Module | HeadMaker
+Head = nn.Module | Callable[[int], nn.Module]
 SOURCE, RUN, TRAINING, EXTRACTION = DataOptions(), RunOptions(), TrainOptions(), ExtractOptions()
 
 
@@ -125,9 +126,9 @@ def _head_maker(training: TrainOptions, head: Head | None) -> HeadMaker | None:
             raise HeadlabError(
                 f"Only the episodic recipe trains through a head, not {training.recipe}."
             )
-        return (lambda dim: copy.deepcopy(head)) if isinstance(head, nn.Module) else head
+        return lambda dim, _: copy.deepcopy(head) if isinstance(head, nn.Module) else head(dim)
     if training.train_head == "feat":
         from headlab.heads.feat import FeatNetwork
 
-        return FeatNetwork
+        return lambda dim, ways: FeatNetwork(dim, ways=ways)
     return None

@@ -13,10 +13,13 @@ from backbone.networks.resnet import Block, DropBlock
 from backbone.options import ExtractOptions, RunOptions
 from backbone.training.stepping import Stepper
 from cache.errors import HeadlabError
+from headlab.heads.feat import FeatNetwork
 from headlab.workflows.stage_one import extract, train
 from tests.backbone.toys import options, prepared, toy_data, toy_network
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+RECIPES = [("rotation", None), ("shot-free", None), ("episodic", None)]
+RECIPES += [("episodic", lambda dim, ways: FeatNetwork(dim, ways=ways))]
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
@@ -48,13 +51,13 @@ def test_a_first_step_that_overflows_float16_leaves_no_momentum(device, monkeypa
     assert momenta and not any(momentum.any() for momentum in momenta)
 
 
-@pytest.mark.parametrize("recipe", ["rotation", "shot-free", "episodic"])
-def test_a_loss_is_one_graph_that_needs_nothing_from_the_host(recipe, monkeypatch):
+@pytest.mark.parametrize(("recipe", "head"), RECIPES)
+def test_a_loss_is_one_graph_that_needs_nothing_from_the_host(recipe, head, monkeypatch):
     """The meta device holds no numbers, and refuses to mix with tensors on the CPU."""
     small = nn.Sequential(Block(3, 8, DropBlock(2)), nn.AdaptiveAvgPool2d(1))
-    job = prepared(small, recipe=recipe, batch_size=2)
+    job = prepared(small, head=head, recipe=recipe, batch_size=2)
     batch = job.batches().at(0)
-    monkeypatch.setattr(Hardware, "autocast", lambda self: nullcontext())
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # meta has none
     job.recipe.hardware = replace(job.hardware, device=torch.device("meta"))
     stepper = Stepper(job.recipe, job.viewer)
     traced = torch.compile(stepper.loss, backend="eager", fullgraph=True, dynamic=False)
@@ -77,10 +80,12 @@ def test_without_a_compiler_auto_goes_on_and_on_says_why(monkeypatch, capsys):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", ["off", "on"])
-@pytest.mark.parametrize("recipe", ["rotation", "shot-free", "episodic"])
-def test_steps_never_make_the_host_wait(recipe, compiled):
+@pytest.mark.parametrize(("recipe", "head"), RECIPES)
+def test_steps_never_make_the_host_wait(recipe, head, compiled):
     torch.compiler.reset()  # earlier cases would count towards the limit on recompiling
-    job = prepared("resnet12", recipe=recipe, device="cuda", precision="auto", compile=compiled)
+    job = prepared(
+        "resnet12", head=head, recipe=recipe, device="cuda", precision="auto", compile=compiled
+    )
     stepper, batches, losses = Stepper(job.recipe, job.viewer), job.batches(), []
     try:
         for step in range(30):

@@ -87,7 +87,7 @@ def test_a_head_adds_its_auxiliary_loss():
             return query_labels.float().mean()
 
     recipe, images, labels = in_evaluation(
-        recipe="episodic", train_ways=3, head=lambda dim: Undecided()
+        recipe="episodic", train_ways=3, head=lambda *_: Undecided()
     )
     torch.testing.assert_close(recipe(images, labels), torch.tensor(3.0).log() + 1)
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import headlab
+from backbone.data.options import DataOptions
 from backbone.networks.loading import load_backbone
 from headlab.metatraining.options import LifelongOptions
 from headlab.workflows import growing
@@ -50,7 +51,11 @@ def test_results_for_other_options_are_replaced_only_on_request(store, tmp_path)
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(["--head", "lr"], "runs shot-free"), (["--classes", 11], "needs 11 classes")],
+    [
+        (["--head", "lr"], "runs shot-free"),
+        (["--classes", 11], "needs 11 classes"),
+        (["--steps", 5], "--steps needs image data"),
+    ],
 )
 def test_a_refusal_writes_nothing(words, message, store, tmp_path, run):
     done = run("lifelong", store, "--out", tmp_path / "out", *words)
@@ -76,7 +81,7 @@ def test_the_backbone_goes_on_training_and_never_on_a_scored_image(tmp_path, mon
         lifelong(str(data), out, LifelongOptions())
     lifelong(str(data), out, asked)
     assert 0 <= float(results(out)["backbone", 5]["old"]) <= 100
-    arriving = growing.GrowingBackbone(str(data), asked)
+    arriving = growing.GrowingBackbone(str(data), asked, DataOptions())
     episodes, ids = (
         headlab.sample_episodes(arriving.labelled(), "all", 1, 4, 1),
         arriving.arriving.items.ids,
@@ -97,6 +102,15 @@ def test_the_backbone_goes_on_training_and_never_on_a_scored_image(tmp_path, mon
     (out / "run-1").mkdir()
     lifelong(str(data), out, other)
     assert [*out.glob("run-*")] == [last.parent] and [*last.parent.iterdir()] == [last]
+
+
+def test_class_folders_are_split_as_they_were_for_training(tmp_path):
+    data = write_toy_folders(tmp_path / "data", each=4) / "train"
+    halves = DataOptions(split_fractions=(0.5, 0, 0.5))
+    train(data, "conv4", tmp_path / "net", halves, **options(steps=1))
+    asked = LifelongOptions(backbone=str(tmp_path / "net"), shots=1, queries=2, steps=1)
+    lifelong(str(data), tmp_path / "out", asked, halves)
+    assert {count for _, count in results(tmp_path / "out")} == {3}
 
 
 def test_a_users_own_lifelong_json_is_left_alone(store, tmp_path):
