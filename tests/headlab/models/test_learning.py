@@ -87,10 +87,17 @@ def test_confidence_and_the_estimate_match_the_outcome(noise):
     assert low <= accuracy <= high
 
 
-def test_no_errors_give_neither_certainty_nor_a_narrow_interval():
-    logits, labels = np.eye(2, dtype=np.float32)[[0, 1] * 5] * 0.2, np.array([0, 1] * 5)
-    sharpness = fit_sharpness(logits, labels, np.ones(10))
-    assert 0.9 < softmax(sharpness * logits[0])[0] < 0.99
+@pytest.mark.parametrize(
+    ("each", "least", "most"), [(2, 0.9, 0.998), (5, 0.9, 0.998), (500, 0.998, 1)]
+)
+def test_certainty_takes_many_photos_without_an_error(each, least, most):
+    labels = np.arange(3).repeat(each)
+    logits = np.eye(3, dtype=np.float32)[labels]
+    sharpness = fit_sharpness(logits, labels, np.ones(len(labels)))
+    assert least < softmax(sharpness * logits[0])[0] < most
+
+
+def test_no_errors_give_no_narrow_interval():
     _, learned = learned_from(*five_of_each(2, noise=0.7)[:2])
     assert learned.validation.accuracy == 1 and learned.validation.interval[0] < 0.7
 
