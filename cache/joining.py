@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from cache.errors import HeadlabError, listing
+from cache.filling import fill, say_contents
 from cache.fingerprints import fingerprint
 from cache.layout import Block, Items, Provenance
-from cache.progress import progress, say
-from cache.spilling import spill
+from cache.progress import say
+from cache.spilling import gather
 from cache.store import Store
 from cache.writer import BlockWriter, writing
 
@@ -31,9 +33,11 @@ def join_stores(stores: Sequence[str], out: Path, overwrite: bool = False) -> No
         say(f"Leaving out {listing(left)}, which not every store has.")
     splits, orders = {}, {}
     for name in shared:
-        first = opened[0].items(name)
-        orders[name] = [_order(store, name, first) for store in opened]
-        splits[name] = replace(first, groups=_groups(opened, name, orders[name]))
+        items = [store.items(name) for store in opened]
+        orders[name] = [
+            _order(each, items[0], store, name) for each, store in zip(items, opened, strict=True)
+        ]
+        splits[name] = replace(items[0], groups=_groups(items, orders[name], name))
     views, dim = min(store.views for store in opened), sum(store.dim for store in opened)
     with writing(
         out, splits, views=views, dim=dim, provenance=_provenance(opened), overwrite=overwrite
@@ -43,19 +47,22 @@ def join_stores(stores: Sequence[str], out: Path, overwrite: bool = False) -> No
                 _reader(store, name, rows) for store, rows in zip(opened, orders[name], strict=True)
             ]
             blocks = [block for block in todo if block.split == name]
-            for block in progress(blocks, what=f"Joining {name}", unit="blocks"):
-                units, norms = zip(*(read(block) for read in readers), strict=True)
-                unit = np.concatenate([each[:views] for each in units], axis=-1)
-                unit *= np.float32(len(opened) ** -0.5)
-                length = np.hypot.reduce([each[:views] for each in norms])
-                BlockWriter(out).write_normalised(block, unit, length)
+            fill(blocks, partial(_join_block, out, readers, views))
+    say_contents(out, dim, splits)
 
 
-def _order(store: Store, split: str, wanted: Items) -> np.ndarray:
-    """The row in `store` of each wanted item."""
-    items = store.items(split)
+def _join_block(out: Path, readers: Sequence[Reader], views: int, block: Block) -> None:
+    units, norms = zip(*(read(block) for read in readers), strict=True)
+    unit = np.concatenate([each[:views] for each in units], axis=-1)
+    unit *= np.float32(len(readers) ** -0.5)
+    length = np.hypot.reduce([each[:views] for each in norms])
+    BlockWriter(out).write_normalised(block, unit, length)
+
+
+def _order(items: Items, wanted: Items, store: Store, split: str) -> np.ndarray:
+    """The row among `items`, which are those of `store`, of each wanted item."""
     row_of = {item: row for row, item in enumerate(items.ids)}
-    if odd := sorted(set(row_of) ^ set(wanted.ids)):
+    if odd := sorted(row_of.keys() ^ wanted.ids):
         raise HeadlabError(
             f"{store.name} and the first store hold different {split} items: {listing(odd, 4)}."
         )
@@ -69,10 +76,10 @@ def _order(store: Store, split: str, wanted: Items) -> np.ndarray:
     return rows
 
 
-def _groups(stores: Sequence[Store], split: str, orders: Sequence[np.ndarray]) -> np.ndarray | None:
+def _groups(items: Sequence[Items], orders: Sequence[np.ndarray], split: str) -> np.ndarray | None:
     """The groups of whichever stores have them, which must agree."""
-    each = zip((store.items(split).groups for store in stores), orders, strict=True)
-    found = [groups[rows] for groups, rows in each if groups is not None]
+    each = zip(items, orders, strict=True)
+    found = [own.groups[rows] for own, rows in each if own.groups is not None]
     if not found:
         return None
     together = np.unique(found, axis=1).shape[1]
@@ -84,9 +91,9 @@ def _groups(stores: Sequence[Store], split: str, orders: Sequence[np.ndarray]) -
 def _reader(store: Store, split: str, rows: np.ndarray) -> Reader:
     if np.array_equal(rows, np.arange(len(rows))):
         return store.read_block
-    # Zarr is slow at scattered rows, so they are picked from a scratch file.
+    # Zarr is slow at scattered rows, so they are picked from a copy.
     pieces = (store.read_block(block)[0].swapaxes(0, 1) for block in store.blocks(split))
-    by_item = spill(pieces).view(np.float32).reshape(len(rows), store.views, store.dim)
+    by_item = gather(pieces, (len(rows), store.views, store.dim), np.float32)
     norms = store.norms(split)
     return lambda block: (by_item[rows[block.rows]].swapaxes(0, 1), norms[:, rows[block.rows]])
 

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from cache.errors import HeadlabError, listing
 from cache.files import replacing
 
 DELIMITERS = "\t;,|"  # a tie goes to the earlier, as commas are also decimal marks
+END = "\0"  # a last row of our own, which a quote that is left open swallows with all the rest
 FORMULA = re.compile(r"'*\s*[=+\-@]|[\t\r]")
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 HEADINGS = {
@@ -59,22 +61,29 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """The rows that hold anything, with their cells trimmed."""
+def _rows(path: Path) -> Iterator[Row]:
+    """The rows that hold anything."""
     text = read_text(path)
-    reader = csv.reader([])
+    line = 0
     try:
         delimiter = max(DELIMITERS, key=lambda delimiter: _regularity(text, delimiter))
-        reader = _reader(text, delimiter)
-        for row in reader:
-            if any(cells := [_plain(cell) for cell in row]):
-                yield reader.line_num, cells
+        reader = _reader(f"{text}\n{END}", delimiter)
+        for cells in reader:
+            if cells == [END]:
+                return
+            if cells and cells[-1].endswith(END):
+                raise csv.Error("a quotation mark is never closed")
+            line = reader.line_num
+            if any(map(_plain, cells)):
+                yield line, cells
     except csv.Error as error:
-        raise HeadlabError(f"{path} is not a CSV file at line {reader.line_num}: {error}") from None
+        raise HeadlabError(f"{path} is not a CSV file from line {line + 1}: {error}.") from None
 
 
 def _reader(text: str, delimiter: str) -> Any:
-    return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    # StringIO would take four bytes a character, which tells for a table of features.
+    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
 def _regularity(text: str, delimiter: str) -> int:
@@ -94,22 +103,33 @@ def _plain(cell: str) -> str:
 class Table:
     header: list[str]
     columns: dict[str, int]  # the position of each of the HEADINGS that the header has
-    rows: Iterator[Row]  # each as wide as the header
+    rows: Iterator[Row]  # each as wide as the header, with the cells of those columns trimmed
 
 
 def read_csv(path: Path, required: Sequence[str]) -> Table:
     """The table under the first row that names the `required` HEADINGS; a title may precede it."""
-    rows = read_rows(path)
+    rows = _rows(path)
     seen = []
-    for _, header in islice(rows, 20):
+    for _, cells in islice(rows, 20):
+        header = [_plain(cell) for cell in cells]
         columns = _columns(header, path)
-        if set(required) <= set(columns) and (len(header) > 1 or len(required) > 1):
-            return Table(header, columns, _body(rows, header, path))
+        if set(required) <= set(columns):
+            return Table(header, columns, _body(rows, header, columns, path))
         seen.append(header)
     raise HeadlabError(
         f"{path} needs a header row that names the columns {listing(required)}. "
         + (f"Its first row is: {listing(seen[0])}." if seen else "It is empty.")
     )
+
+
+def read_column(path: Path, heading: str) -> Table:
+    """A table with that one of the HEADINGS, or else a bare list of its values."""
+    rows = [(line, [_plain(cell) for cell in cells]) for line, cells in _rows(path)]
+    if any(heading in _columns(cells, path) for _, cells in rows[:1]) or any(
+        any(cells[1:]) for _, cells in rows
+    ):
+        return read_csv(path, (heading,))
+    return Table([heading], {heading: 0}, iter(rows))
 
 
 def _columns(header: list[str], path: Path) -> dict[str, int]:
@@ -125,13 +145,19 @@ def _columns(header: list[str], path: Path) -> dict[str, int]:
     return columns
 
 
-def _body(rows: Iterator[Row], header: list[str], path: Path) -> Iterator[Row]:
+def _body(
+    rows: Iterator[Row], header: list[str], columns: dict[str, int], path: Path
+) -> Iterator[Row]:
     width = len(header)
     for line, cells in rows:
-        if any(cells[width:]):
+        if any(map(_plain, cells[width:])):
             raise HeadlabError(
                 f"Line {line} of {path} has {len(cells)} cells, but its header has {width}. "
                 "Put quotes around any text that holds a comma."
             )
-        if cells != header:  # files that were joined repeat it
-            yield line, cells[:width] + [""] * (width - len(cells))
+        cells = cells[:width] + [""] * (width - len(cells))
+        if width > 1 and all(map(eq, map(_plain, cells), header)):
+            continue  # files that were joined repeat the header
+        for at in columns.values():
+            cells[at] = _plain(cells[at])
+        yield line, cells

@@ -1,58 +1,37 @@
 """`import-features`: from files of features to a store."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from cache.errors import HeadlabError, listing
+from cache.filling import fill, say_contents
 from cache.fingerprints import fingerprint
 from cache.importing.options import ImportOptions
+from cache.importing.parts import Part, parts_of, repeated, text_of
 from cache.importing.readers import Columns, read_features, read_labels
-from cache.labelling import number_items
-from cache.layout import SPLITS, Items, Provenance, blocks_of, normalise
-from cache.pickles import as_text
+from cache.layout import Block, Items, Provenance
 from cache.progress import say
 from cache.splits import require_split, split_named
 from cache.writer import BlockWriter, check_destination, writing
 
-
-@dataclass(frozen=True)
-class Part:
-    """One split: some rows of one file's features [view, n, d]."""
-
-    path: Path
-    features: np.ndarray
-    rows: np.ndarray
-    items: Items
+RARITY = 1000  # unrelated files are taken for the same classes less than once in so many
+ROWS_A_MEAN = 100
 
 
 def import_features(sources: Sequence[str], out: Path, options: ImportOptions) -> None:
     """Write the store `out` from sources of the form `[SPLIT=]FILE`."""
     check_destination(out)
-    if not sources or len(options.labels) not in (0, len(sources)):
-        raise HeadlabError("Give at least one FILE, and with --labels one label file for each.")
-    parts: dict[str, Part] = {}
-    contents = {}
-    for number, source in enumerate(sources):
-        split, path = _parse(source)
-        columns = read_features(path)
-        if options.labels:
-            columns["labels"] = read_labels(Path(options.labels[number]))
-        if not split and "split" not in columns and len(sources) > 1:
-            raise HeadlabError(f"With several files, each names its split, as in test={path}.")
-        for name, part in _parts(columns, path, split, options).items():
-            if name in parts:
-                raise HeadlabError(f"Both {parts[name].path} and {path} give the {name} split.")
-            parts[name] = part
-            contents[name] = fingerprint(part.features, part.rows)
+    parts = _read_parts(sources, options)
     shapes = {part.features.shape[::2] for part in parts.values()}
     if len(shapes) > 1:
         raise HeadlabError(f"The files differ in (views, dimensions): {listing(sorted(shapes))}.")
-    views, dim = shapes.pop()
+    (views, dim), splits = shapes.pop(), _with_distinct_classes(parts)
+    contents = {split: fingerprint(part.features, part.rows) for split, part in parts.items()}
     content, name = fingerprint(contents), options.backbone_name or ""
     provenance = Provenance(
         backbone=name or "imported",
@@ -61,13 +40,37 @@ def import_features(sources: Sequence[str], out: Path, options: ImportOptions) -
         pretraining=options.pretraining,
         notes={"data": ", ".join(dict.fromkeys(part.path.name for part in parts.values()))},
     )
-    splits = _with_distinct_classes(parts)
+
+    def write(block: Block) -> None:
+        part = parts[block.split]
+        BlockWriter(out).write(block, part.features[:, part.rows[block.rows]])
+
     with writing(
         out, splits, views=views, dim=dim, provenance=provenance, overwrite=options.overwrite
     ) as todo:
-        for block in todo:
-            part = parts[block.split]
-            BlockWriter(out).write(block, part.features[:, part.rows[block.rows]])
+        fill(todo, write)
+    say_contents(out, dim, splits)
+
+
+def _read_parts(sources: Sequence[str], options: ImportOptions) -> dict[str, Part]:
+    if not sources or len(options.labels) not in (0, len(sources)):
+        raise HeadlabError("Give at least one FILE, and with --labels one label file for each.")
+    parts: dict[str, Part] = {}
+    headers = set()
+    for number, (split, path) in enumerate([_parse(source) for source in sources]):
+        columns = read_features(path)
+        if options.labels:
+            columns = _with_labels(columns, Path(options.labels[number]).expanduser())
+        if "dimension_names" in columns:
+            headers.add(tuple(columns.pop("dimension_names")))
+        if len(headers) > len(set(map(frozenset, headers))):
+            raise HeadlabError(f"{path} has its columns in another order than the file before it.")
+        if not split and "split" not in columns and len(sources) > 1:
+            raise HeadlabError(f"With several files, each names its split, as in test={path}.")
+        for name, part in parts_of(columns, path, split, options.classes).items():
+            if parts.setdefault(name, part) is not part:
+                raise HeadlabError(f"Both {parts[name].path} and {path} give the {name} split.")
+    return parts
 
 
 def _parse(source: str) -> tuple[str | None, Path]:
@@ -77,99 +80,19 @@ def _parse(source: str) -> tuple[str | None, Path]:
     return require_split(split, source), Path(rest).expanduser()
 
 
-def _parts(
-    columns: Columns, path: Path, split: str | None, options: ImportOptions
-) -> dict[str, Part]:
-    if "labels" not in columns:
-        columns = _by_position(columns["features"], path, split, options.classes)
-    features = columns.pop("features")
-    if features.ndim not in (2, 3) or features.dtype.kind not in "fiu" or not features.size:
-        raise HeadlabError(
-            f"Expected numbers [n, d] or [view, n, d] in {path}, but got {features.dtype} "
-            f"{list(features.shape)}."
-        )
-    features = features[None] if features.ndim == 2 else features
-    count = features.shape[1]
-    _check_rows(features, path)
-    if "class_names" in columns:
-        names, numbers = columns.pop("class_names"), np.asarray(columns["labels"])
-        if names.ndim != 1:
-            raise HeadlabError(f"The class_names of {path} must be a list, in the labels' order.")
-        if numbers.dtype.kind in "iu":
-            if numbers.min() < 0 or numbers.max() >= len(names):
-                raise HeadlabError(f"{path} has labels beyond its {len(names)} class_names.")
-            if twice := _repeated(names[np.unique(numbers)].tolist()):
-                raise HeadlabError(f"{path} gives several classes the name {listing(twice)}.")
-            columns["labels"] = names[numbers]
-    texts = {name: _texts(values, count, name, path) for name, values in columns.items()}
-    if blank := [row for row, label in enumerate(texts["labels"]) if not label]:
-        raise HeadlabError(f"{path} has rows with no label, counting from 0: {listing(blank)}.")
-    spelt = texts.get("split") or [split or "test"] * count
-    meaning = {text: require_split(text, str(path)) for text in set(spelt)}
-    if split and set(meaning.values()) != {split}:
-        raise HeadlabError(f"{path} has splits of its own, so leave out `{split}=`.")
-    parts = {}
-    for name in sorted(set(meaning.values())):
-        rows = [row for row, text in enumerate(spelt) if meaning[text] == name]
-        own = {key: [values[row] for row in rows] for key, values in texts.items()}
-        ids = own.get("ids") or [f"{name}/{row}" for row in range(len(rows))]
-        if repeated := _repeated(ids):
-            raise HeadlabError(f"{path} repeats the ids {listing(repeated)}.")
-        items = number_items(ids, own["labels"], own.get("groups", ()))
-        parts[name] = Part(path, features, np.array(rows), items)
-    return parts
-
-
-def _repeated(names: Iterable[str]) -> list[str]:
-    return [name for name, times in Counter(names).items() if times > 1]
-
-
-def _by_position(
-    features: np.ndarray, path: Path, split: str | None, classes: Sequence[int]
-) -> Columns:
-    """EASY's tensor [class, image, dim], whose classes are base, validation and novel in turn."""
-    if features.ndim != 3:
-        raise HeadlabError(f"{path} has no labels. Give a file of them with --labels.")
-    count, each, dim = features.shape
-    columns: Columns = {
-        "features": features.reshape(-1, dim),
-        "labels": np.arange(count).repeat(each),
-    }
-    if split and not classes:
-        return columns
-    if len(classes) != 3 or sum(classes) != count:
-        raise HeadlabError(
-            f"{path} looks like [class, image, dim] with {count} classes. Say how many are train, "
-            "val and test, as in --classes 64,16,20; or give --labels if it is [view, n, d]."
-        )
-    return columns | {"split": np.repeat(SPLITS, np.multiply(classes, each))}
-
-
-def _check_rows(features: np.ndarray, path: Path) -> None:
-    """Before anything is written, and by the file's own row numbers."""
-    for block in blocks_of("", features.shape[1]):
-        normalise(features[:, block.rows], str(path), block.start)
-
-
-def _texts(values: Any, count: int, name: str, path: Path) -> list[str]:
-    array = np.asarray(values, object)
-    if array.shape not in ((count,), (count, 1)):
-        raise HeadlabError(f"{path} has {count:,} rows, but {name} of shape {list(array.shape)}.")
-    return [_text(value) for value in array.ravel()]
-
-
-def _text(value: Any) -> str:
-    if value is None or value != value:
-        return ""
-    whole = isinstance(value, float | np.floating) and float(value).is_integer()
-    return as_text(int(value) if whole else value)
+def _with_labels(columns: Columns, path: Path) -> Columns:
+    given = read_labels(path)
+    ids = [[*map(text_of, each["ids"].ravel())] for each in (columns, given) if "ids" in each]
+    if len(ids) == 2 and ids[0] != ids[1]:
+        raise HeadlabError(f"{path} has other ids than the features, or has them in another order.")
+    return columns | given
 
 
 def _with_distinct_classes(parts: dict[str, Part]) -> dict[str, Items]:
     """In a store, one name is one class, and no class is in two splits."""
     splits = {name: part.items for name, part in parts.items()}
     names = [label for items in splits.values() for label in items.class_names]
-    shared = _repeated(names)
+    shared = repeated(names)
     if not shared:
         return splits
     apart = len({part.path for part in parts.values()}) == len(parts)
@@ -179,8 +102,34 @@ def _with_distinct_classes(parts: dict[str, Part]) -> dict[str, Items]:
             "classes. Import one split alone or, if each numbers its own classes from 0, give "
             "each as a file of its own."
         )
+    for one, other in combinations(parts.values(), 2):
+        if _number_alike(one, other):
+            raise HeadlabError(
+                f"{one.path} and {other.path} hold the same classes, since most lie nearest to "
+                "the class of their own number. They are not base and novel ones: import one alone."
+            )
     say("The files reuse class numbers, so each is taken to number classes of its own.")
     return {
         name: replace(items, class_names=[f"{name}/{label}" for label in items.class_names])
         for name, items in splits.items()
     }
+
+
+def _number_alike(one: Part, other: Part) -> bool:
+    """Whether, of the numbers that both use, too many for luck stand for like classes."""
+    shared = sorted(set(one.items.class_names) & set(other.items.class_names))
+    if len(shared) < 2:
+        return False
+    cosines = _directions(one, shared) @ _directions(other, shared).T
+    alike = int((cosines.argmax(1) == np.arange(len(shared))).sum())
+    rarity = len(shared) ** alike // math.comb(len(shared), alike)
+    return 2 * alike > len(shared) and rarity > RARITY
+
+
+def _directions(part: Part, names: list[str]) -> np.ndarray:
+    """From the centre of these classes to the mean of each."""
+    label_of = {name: label for label, name in enumerate(part.items.class_names)}
+    members = (part.rows[part.items.labels == label_of[name]][:ROWS_A_MEAN] for name in names)
+    means = np.array([part.features[0, rows].mean(0, np.float64) for rows in members])
+    means -= means.mean(0)
+    return means / np.maximum(np.linalg.norm(means, axis=1, keepdims=True), 1e-20)

@@ -1,74 +1,81 @@
 """Each file format, read as named columns: features, and any of labels, split, ids and groups."""
 
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cache.errors import HeadlabError, listing
+from cache.importing.text import read_feature_table, read_label_lines, read_label_table
 from cache.pickles import as_text, load_pickle, load_torch, read_pickle, refuse_web_page, text_keys
-from cache.progress import say
-from cache.tables import read_csv, read_text
 
 Columns = dict[str, Any]
-KEYS = {
-    "features": (
-        "features",
-        "embeddings",
-        "embedding",
-        "concat_features",
-        "all_feats",
-        "feats",
-        "x",
-    ),
+FEATURE_KEYS = ("features", "embeddings", "embedding", "concat_features", "all_feats", "feats", "x")
+KEYS = {  # each column's names, with the one that wins first
+    "features": FEATURE_KEYS,
     "labels": ("class_name", "labels", "label", "concat_labels", "all_labels", "targets", "y"),
     "split": ("split", "splits"),
-    "ids": ("ids", "id"),
+    "ids": ("ids", "id", "path"),
     "groups": ("groups", "group"),
     "class_names": ("class_names",),
+    "dimension_names": ("dimension_names",),
 }
 
 
 def read_features(path: Path) -> Columns:
-    reader = READERS.get(path.suffix.lower())
+    return _read(path, READERS, lambda content: _columns(content, path))
+
+
+def read_labels(path: Path) -> Columns:
+    """The labels in a file, with any splits, ids, groups and class names beside them."""
+
+    def without_features(content: Any) -> Columns:
+        named = _named(content) if isinstance(content, dict) else {}
+        columns = named if "labels" in named else _columns(content, path)
+        features = columns.pop("features", None)
+        return {"labels": features} | columns
+
+    return _read(path, READERS | LABEL_READERS, without_features)
+
+
+def _read(path: Path, readers: dict[str, Any], arrange: Callable[[Any], Columns]) -> Columns:
     if not path.is_file():
         raise HeadlabError(f"There is no file {path}.")
-    if reader is None:
-        raise HeadlabError(f"Cannot import {path}. The known endings are {listing(READERS, 20)}.")
+    if path.suffix.lower() not in readers:
+        raise HeadlabError(f"Cannot import {path}. The known endings are {listing(readers, 20)}.")
     refuse_web_page(path)
     try:
-        return _columns(reader(path), path)
-    except HeadlabError:
+        return arrange(readers[path.suffix.lower()](path))
+    except (HeadlabError, MemoryError):
         raise
     except Exception as error:  # each format's library has errors of its own
         raise HeadlabError(f"{path} is damaged, or not a file of features: {error}") from None
 
 
-def read_labels(path: Path) -> Any:
-    """An array of labels, or a text file with one on each line."""
-    if path.suffix.lower() in (".txt", ".csv"):
-        lines = [line.strip() for line in read_text(path).strip().splitlines()]
-        return lines[1:] if lines and lines[0].lower() in KEYS["labels"] else lines
-    columns = read_features(path)
-    return columns.get("labels", columns["features"])
-
-
-def _columns(content: Any, path: Path) -> Columns:
-    if isinstance(content, list | tuple) and len(content) == 4 and isinstance(content[2], dict):
-        content = content[2]  # SimpleShot
-    if isinstance(content, tuple) and len(content) == 2 and _array(content[1]).ndim == 1:
-        content = dict(zip(("features", "labels"), content, strict=True))
-    if not isinstance(content, dict):
-        return {"features": _array(content)}
+def _named(content: dict[Any, Any]) -> Columns:
     keyed = {as_text(key).lower(): value for key, value in content.items()}
-    found = {
+    return {
         name: _array(keyed[key])
         for name, keys in KEYS.items()
         for key in keys[::-1]
         if key in keyed
     }
-    if "features" in found:
+
+
+def _columns(content: Any, path: Path) -> Columns:
+    if isinstance(content, list | tuple) and len(content) == 4 and isinstance(content[2], dict):
+        content = content[2]  # SimpleShot
+    if isinstance(content, dict) and list(content) == ["arr_0", "arr_1"]:
+        content = list(content.values())  # np.savez(file, features, labels)
+    if isinstance(content, list | tuple) and len(content) == 2:
+        features, labels = map(_array, content)
+        if features.ndim > labels.ndim == 1:
+            return {"features": features, "labels": labels}
+    if not isinstance(content, dict):
+        return {"features": _array(content)}
+    if "features" in (found := _named(content)):
         return found
     classes = text_keys(content)
     if len(classes) == 1:
@@ -76,8 +83,8 @@ def _columns(content: Any, path: Path) -> Columns:
     vectors = {label: _array(rows) for label, rows in classes.items() if len(rows)}
     if not vectors or any(rows.ndim != 2 for rows in vectors.values()):
         raise HeadlabError(f"{path} has no `features`, only {listing(classes) or 'nothing'}.")
-    labels = [label for label, rows in vectors.items() for _ in rows]
-    return {"features": np.concatenate(list(vectors.values())), "labels": labels}
+    names = [label for label, rows in vectors.items() for _ in rows]
+    return {"features": np.concatenate(list(vectors.values())), "labels": names}
 
 
 def _array(values: Any) -> np.ndarray:
@@ -113,9 +120,13 @@ def _read_npz(path: Path) -> Columns:
 
 
 def _read_safetensors(path: Path) -> Columns:
-    from safetensors.torch import load_file
+    from safetensors import safe_open
 
-    return load_file(path)
+    with safe_open(path, "numpy") as file:
+        names = file.keys()
+        needs_torch = any(file.get_slice(name).get_dtype() == "BF16" for name in names)
+    with safe_open(path, "pt" if needs_torch else "numpy") as file:
+        return {name: file.get_tensor(name) for name in names}
 
 
 def _read_hdf5(path: Path) -> Columns:
@@ -136,48 +147,9 @@ def _read_parquet(path: Path) -> Columns:
 
     table = parquet.read_table(path)
     columns = {name: table[name].to_numpy() for name in table.column_names}
-    for name in set(columns) & set(KEYS["features"]):
+    for name in set(columns) & set(FEATURE_KEYS):
         columns[name] = np.stack(columns[name])
     return columns
-
-
-def _read_table(path: Path) -> Columns:
-    """Every named column that is not a label, split, id, path or group is a dimension."""
-    table = read_csv(path, ("label",))
-    dims = [at for at, name in enumerate(table.header) if name and at not in table.columns.values()]
-    texts: Columns = {name: [] for name in table.columns}
-    vectors = []
-    for line, cells in table.rows:
-        try:
-            vectors.append(np.array([cells[at].replace(",", ".") for at in dims], np.float64))
-        except ValueError as error:
-            raise HeadlabError(
-                f"Line {line} of {path} has a feature that is no number: {error}"
-            ) from None
-        for name, at in table.columns.items():
-            texts[name].append(cells[at])
-    if len(vectors) > 2 and np.allclose(vectors[-1], sum(vectors[:-1]), atol=0):
-        raise HeadlabError(f"Line {line} of {path} is the total of the rows above it. Remove it.")
-    features = np.array(vectors).reshape(len(vectors), len(dims))
-    if odd := _bookkeeping(features, texts["label"]):
-        names = listing(table.header[dims[at]] for at in odd)
-        say(f"These columns of {path} number its rows or classes, and are left out: {names}.")
-    paths = {"id": texts.pop("path")} if "path" in texts else {}
-    return paths | texts | {"features": np.delete(features, odd, axis=1)}
-
-
-def _bookkeeping(features: np.ndarray, labels: list[str]) -> list[int]:
-    """Among mostly fractional columns, the whole numbers that name each row or each class."""
-    whole = np.flatnonzero((features == features.round()).all(0)).tolist()
-    if 2 * len(whole) >= features.shape[1]:
-        return []
-    classes, found = len(set(labels)), []
-    for at in whole:
-        column = features[:, at].tolist()
-        pairs, distinct = len(set(zip(column, labels, strict=True))), len(set(column))
-        if distinct == len(labels) > 1 or distinct == pairs == classes > 1:
-            found.append(at)
-    return found
 
 
 READERS: dict[str, Any] = {
@@ -185,8 +157,9 @@ READERS: dict[str, Any] = {
     ".npy": _read_npy,
     ".safetensors": _read_safetensors,
     ".parquet": _read_parquet,
-    **dict.fromkeys((".csv", ".tsv"), _read_table),
+    **dict.fromkeys((".csv", ".tsv"), read_feature_table),
     **dict.fromkeys((".pt", ".pth", ".pt1", ".pt5", ".pt11", ".pt55"), load_torch),
     **dict.fromkeys((".plk", ".pkl", ".pickle"), load_pickle),
     **dict.fromkeys((".hdf5", ".h5"), _read_hdf5),
 }
+LABEL_READERS = {".txt": read_label_lines, ".csv": read_label_table, ".tsv": read_label_table}

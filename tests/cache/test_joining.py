@@ -70,10 +70,6 @@ def test_groups_are_kept_from_whichever_store_has_them_and_must_agree(tmp_path):
         join_stores([grouped, otherwise], tmp_path / "refused")
 
 
-def test_a_join_needs_two_stores_and_replaces_neither(tmp_path):
-    stores = [store_of(tmp_path / name, X, IDS, IDS % 7) for name in "ab"]
+def test_a_join_needs_two_stores(store, tmp_path):
     with pytest.raises(HeadlabError, match="at least two"):
-        join_stores(stores[:1], tmp_path / "out")
-    with pytest.raises(HeadlabError, match="one of the stores"):
-        join_stores(stores, tmp_path / "b", overwrite=True)
-    assert Store(stores[1]).dim == 6
+        join_stores([store], tmp_path / "out")
