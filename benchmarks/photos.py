@@ -1,15 +1,12 @@
 """fit, predict and export on real photos.
 
-    python -m benchmarks.photos {quality,forms,onnx,speed} CLASS_FOLDERS WORK
+    python -m benchmarks.photos {quality,forms,onnx,speed,processes} CLASS_FOLDERS WORK
 
 Each fits the default model to the first five photos of each class, and keeps it in WORK.
 """
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +14,8 @@ from PIL import ExifTags, Image
 from sklearn.metrics import roc_auc_score
 
 import headlab
-from benchmarks.timing import command, machine, seconds
+from benchmarks.photo_speed import processes, speed
+from benchmarks.timing import machine
 from cache.tables import write_csv
 from headlab.heads.sklearn import logistic_regression
 from headlab.models.folder import read_model
@@ -25,10 +23,10 @@ from headlab.models.learning import learn
 from headlab.models.model import familiarity
 from headlab.workflows.export import export
 from headlab.workflows.fit import fit
-from headlab.workflows.options import DEFAULT_BACKBONE, FitOptions
+from headlab.workflows.options import FitOptions
 from headlab.workflows.predict import Predictor
 
-SHOTS, LEFT_OUT, DRAWS, LARGE_PHOTOS = 5, 5, 50, 100
+SHOTS, LEFT_OUT, DRAWS = 5, 5, 50
 COPY_DISTANCE = FitOptions().copy_distance
 
 
@@ -49,7 +47,7 @@ def calibration_error(confidence, correct, bins=15):
 def quality(work, photos):
     """predict beside scikit-learn's LR on the same embeddings, here and on other draws of five."""
     model, saved = read_model(work / "model")
-    first = headlab.load(work / "model" / saved.parts["photos"])
+    first = headlab.load(work / "model" / saved.parts.photos)
     found = list(Predictor(work / "model")(photos))
     labels = np.array([model.class_names.index(path.parent.name) for path in photos])
     others = headlab.Features([each.embedding for each in found], labels)
@@ -170,73 +168,8 @@ def onnx(work, photos):
     return {"photos": len(photos), "same label": same}
 
 
-PLAIN_LOOP = """
-import pathlib, sys, time, timm, torch
-from PIL import Image
-from torchvision import transforms as T
-network = timm.create_model(sys.argv[1], pretrained=True, num_classes=0, img_size=224).eval()
-steps = T.Compose([T.Resize(224, T.InterpolationMode.BICUBIC), T.CenterCrop(224), T.ToTensor(),
-                   T.Normalize(*(network.pretrained_cfg[key] for key in ("mean", "std")))])
-head, paths = torch.nn.Linear(384, 20), sorted(pathlib.Path(sys.argv[2]).iterdir())
-started = time.perf_counter()
-with torch.inference_mode():
-    for start in range(0, len(paths), 16):
-        images = [steps(Image.open(path).convert("RGB")) for path in paths[start : start + 16]]
-        head(network(torch.stack(images))).softmax(1)
-print(time.perf_counter() - started)
-"""
-
-
-def large_photos(photos, folder):
-    """12-megapixel JPEGs, with enough grain to be as heavy as a phone's. Ten differ."""
-    folder.mkdir(exist_ok=True)
-    paths = [folder / f"{number:03}.jpg" for number in range(LARGE_PHOTOS)]
-    for number, path in enumerate(paths):
-        if path.exists():
-            continue
-        if number >= 10:
-            path.hardlink_to(paths[number % 10])
-            continue
-        photo = Image.open(photos[number * len(photos) // 10]).convert("RGB").resize((4000, 3000))
-        Image.blend(photo, Image.effect_noise(photo.size, 50).convert("RGB"), 0.1).save(
-            path, quality=90
-        )
-    return paths
-
-
-def speed(work, photos):
-    paths, loop = large_photos(photos, work / "large"), []
-    line = [
-        sys.executable,
-        "-c",
-        PLAIN_LOOP,
-        DEFAULT_BACKBONE.removeprefix("timm:"),
-        work / "large",
-    ]
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    plain = seconds(
-        lambda: loop.append(float(subprocess.check_output(line, env=offline))), 1, False
-    )
-    predictor, random = Predictor(work / "model"), np.random.default_rng(0)
-    labels = np.repeat(np.arange(1000), 5)
-    rows = random.normal(size=(1000, 384))[labels] + 2.5 * random.normal(size=(5000, 384))
-    many = headlab.Features(rows, labels)
-    return {
-        "megabytes a photo": np.mean([path.stat().st_size for path in paths]) / 1e6,
-        "plain loop, seconds": loop[0],
-        "Predictor, seconds": seconds(lambda: list(predictor(paths)), 1, False),
-        "plain script as a process, seconds": plain,
-        "predict as a process, seconds": command(
-            "predict", work / "model", work / "large", "--out", work / "large.csv"
-        )[0],
-        "1,000 classes of 5, seconds": seconds(
-            lambda: learn(many, copy_distance=COPY_DISTANCE), 1, False
-        ),
-    }
-
-
 def main():
-    jobs = {job.__name__: job for job in (quality, forms, onnx, speed)}
+    jobs = {job.__name__: job for job in (quality, forms, onnx, speed, processes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("data", type=Path)

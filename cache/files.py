@@ -3,7 +3,8 @@
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,7 +20,7 @@ T = TypeVar("T")
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path`, in one step, if the block succeeds."""
-    scratch = path.with_name(f".{uuid.uuid4().hex[:12]}.partial{path.suffix}")
+    scratch = path.with_name(f"{_tag(path)}-{uuid.uuid4().hex[:8]}.partial{path.suffix}")
     try:
         yield scratch
         with scratch.open("rb+") as written:
@@ -27,6 +28,11 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _tag(path: Path) -> str:
+    """How the names of a file's scratch files start. Its own name might be too long for that."""
+    return f".{zlib.crc32(os.fsencode(path.name)):08x}"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -112,17 +118,49 @@ def owning(folder: Path, marker: str, kind: str) -> Iterator[None]:
             f"{folder} holds other files and is not a {kind}, so it is left alone. "
             "Give a new or empty folder."
         )
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
+    with _alone(folder, folder / ".lock", scratch_files=".*.partial*"):
+        yield
+
+
+@contextmanager
+def owning_file(
+    path: Path, command: str, is_ours: Callable[[Path], bool], overwrite: bool, read: Iterable[Path]
+) -> Iterator[None]:
+    """Be the only writer of an output file, which is new, empty, or an earlier one of `command`.
+
+    `overwrite` admits any other, unless it is among the files and folders that the command reads.
+    """
+    if path.exists() and not path.is_file():
+        raise HeadlabError(f"{path} is not a file. Give a file's name as --out.")
+    if path.exists() and path.stat().st_size and not is_ours(path):
+        target = path.resolve()
+        if any(target.is_relative_to(os.path.realpath(source)) for source in read):
+            raise HeadlabError(f"{path} is among the inputs of {command}. Give another --out.")
+        if not overwrite:
+            raise HeadlabError(
+                f"{path} was not written by {command}, so it is left alone. "
+                "Give another --out, or --overwrite to replace it."
+            )
+    with _alone(path, path.with_name(f"{_tag(path)}.partial.lock"), f"{_tag(path)}-*.partial*"):
+        yield
+
+
+@contextmanager
+def _alone(output: Path, lock_file: Path, scratch_files: str) -> Iterator[None]:
+    """Hold the lock on `output`, and clear away the scratch files that a killed run left there."""
+    lock = FileLock(lock_file)
     try:
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
     except Timeout:
-        raise HeadlabError(f"Another headlab process is writing to {folder}.") from None
+        raise HeadlabError(f"Another headlab process is writing to {output}.") from None
+    except OSError as error:
+        raise HeadlabError(f"Cannot write to {output}: {error.strerror}.") from None
     try:
-        for abandoned in folder.glob(".*.partial*"):
+        for abandoned in lock_file.parent.glob(scratch_files):
             abandoned.unlink()
         yield
     finally:
         with suppress(OSError):  # Zarr warns about stray files; Windows removes it on release
-            (folder / ".lock").unlink()
+            lock_file.unlink()
         lock.release()

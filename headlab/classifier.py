@@ -14,10 +14,8 @@ from cache.layout import normalise
 from headlab.contract.spec import as_heads
 from headlab.episodes.features import Features
 from headlab.models.fitting import Examples, fit_head, ready
-from headlab.models.folds import near_copies
-from headlab.models.learning import candidates
+from headlab.models.learning import candidates, learn
 from headlab.models.model import Linear
-from headlab.models.validation import Validation
 
 FLOATS = [np.float32, np.float64]
 
@@ -53,13 +51,13 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         raw = _with_direction(_stacked(X, views))
         features = Features(raw, labels, base=self.base, validation=self.validation)
         features.allow_seen = True  # these labels are positions, and name no base class
-        given = candidates(labels) if self.head is None else as_heads(self.head)
-        heads, examples = [ready(head, features) for head in given], Examples.of(features)
+        heads = candidates(labels) if self.head is None else as_heads(self.head)
         if self.calibrate:
-            validation = Validation(heads, examples, near_copies(features.embeddings, 0))
-            self.head_, self._scorer = validation.chosen.head, validation.scorer()
+            learned = learn(features, heads, copy_distance=0)
+            self.head_, self._scorer = learned.validation.chosen.head, learned.model.scorer
         else:
-            self.head_, self._scorer = heads[0], fit_head(heads[0], examples)
+            self.head_ = ready(heads[0], features)
+            self._scorer = fit_head(self.head_, Examples.of(features))
         return self
 
     def predict(self, X: Any) -> np.ndarray:

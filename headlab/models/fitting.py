@@ -52,8 +52,12 @@ class Examples:
         queries = Table.of(unit[None], norms[None]), np.arange(len(unit))[None]
         return Batch(*support, *queries, len(self.sizes))
 
+    def as_support(self) -> Batch:
+        """For what needs no queries. A batch must have one all the same."""
+        return self.batch(*self.clean(np.arange(1)))
+
     def centres(self) -> np.ndarray:
-        means = self.batch(*self.clean(np.arange(1))).means[0][0, :, : self.unit.shape[2]]
+        means = self.as_support().means[0][0, :, : self.unit.shape[2]]
         return means / np.maximum(np.linalg.norm(means, axis=1, keepdims=True), 1e-20)
 
 
@@ -86,7 +90,7 @@ def fit_head(head: Head, examples: Examples) -> Scorer:
     scorer: Scorer = Refitted(head, examples)
     if isinstance(head, LinearHead):
         with suppress(HeadlabError):  # some have no W as prepared; a real fault recurs in `scores`
-            weights, biases = head.weights(examples.batch(*examples.clean(np.arange(1))))
+            weights, biases = head.weights(examples.as_support())
             scorer = Linear(np.array(weights[0], np.float32), np.array(biases[0], np.float32))
     sizes, order = examples.sizes, np.argsort(examples.labels, kind="stable")
     rank = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)

@@ -6,9 +6,9 @@ finds the old model or the new one, whenever the fit stops.
 
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from cache.errors import HeadlabError
-from cache.files import owning, read_typed, read_versioned, replacing, write_json
+from cache.files import claimable, owning, read_typed, read_versioned, replacing, write_json
 from cache.fingerprints import fingerprint
 from headlab.models.model import Linear, Model, Scorer
 
@@ -30,12 +30,20 @@ Part = Annotated[str, msgspec.Meta(pattern=PART)]
 
 
 @dataclass(frozen=True)
+class Parts:
+    network: Part
+    photos: Part
+    review: Part
+    head: Part
+
+
+@dataclass(frozen=True)
 class Description:
     class_names: list[str]
     head: str
     threshold: float
     backbone_fingerprint: str
-    parts: dict[str, Part]  # by the kinds in SUFFIXES
+    parts: Parts
     checksum: str = ""
 
     def sealed(self) -> "Description":
@@ -63,16 +71,20 @@ def read_description(folder: Path) -> Description | None:
 
 
 @contextmanager
-def fitting_into(folder: Path) -> Iterator[Description | None]:
+def fitting_into(folder: Path, overwrite: bool = False) -> Iterator[Description | None]:
     """Be the only writer of a model's folder, and yield the model that it holds, if any."""
     with owning(folder, MARKER, FORMAT):
         if not (folder / MARKER).exists():
             write_json(folder / MARKER, HEADER)
-        yield read_description(folder)
+        try:
+            previous = claimable(folder / MARKER, read_description, overwrite)
+        except HeadlabError as error:
+            raise HeadlabError(f"{error} --overwrite fits a new model in its place.") from None
+        yield previous
 
 
-def save_model(model: Model, folder: Path, backbone_fingerprint: str, parts: Sequence[str]) -> None:
-    """Make `model` the folder's, with the `parts` already written there, and drop all others."""
+def save_model(model: Model, folder: Path, backbone_fingerprint: str, **written: str) -> None:
+    """Make `model` the folder's, with the other `Parts` already written, and drop all the rest."""
     arrays = {"centres": model.centres}
     if isinstance(model.scorer, Linear):
         arrays |= {"weights": model.scorer.weights, "biases": model.scorer.biases}
@@ -80,16 +92,15 @@ def save_model(model: Model, folder: Path, backbone_fingerprint: str, parts: Seq
         require_built_in(model.head)
         arrays["scale"] = np.array([model.scorer.scale])  # type: ignore[attr-defined]
     content = save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
-    head = part_name("head", content)
-    with replacing(folder / head) as scratch:
+    parts = Parts(head=part_name("head", content), **written)
+    with replacing(folder / parts.head) as scratch:
         scratch.write_bytes(content)
-    named = {part.partition("-")[0]: part for part in (*parts, head)}
     description = Description(
-        model.class_names, model.head, model.threshold, backbone_fingerprint, named
+        model.class_names, model.head, model.threshold, backbone_fingerprint, parts
     )
     write_json(folder / MARKER, HEADER | msgspec.to_builtins(description.sealed()))
     for part in parts_in(folder):
-        if part.name not in named.values():
+        if part.name not in astuple(parts):
             shutil.rmtree(part) if part.is_dir() else part.unlink()
 
 
@@ -97,7 +108,7 @@ def read_model(folder: Path, device: str = "auto") -> tuple[Model, Description]:
     saved = read_description(folder)
     if saved is None:
         raise HeadlabError(f"The model {folder} is unfinished. To resume, run `fit` again.")
-    path = folder / saved.parts["head"]
+    path = folder / saved.parts.head
     try:
         content = path.read_bytes()
         arrays = load(content)
@@ -114,10 +125,10 @@ def read_model(folder: Path, device: str = "auto") -> tuple[Model, Description]:
 
 def require_built_in(spec: str) -> None:
     """A head without weights is made again from its SPEC, which must not name code to run."""
-    from headlab.contract.registry import built_in_heads
+    from headlab.contract.registry import built_in_head
     from headlab.contract.spec import expand
 
-    if any(cell.is_folder or cell.target not in built_in_heads() for cell in expand(spec)):
+    if any(cell.is_folder or not built_in_head(cell.target) for cell in expand(spec)):
         raise HeadlabError(
             f"A model holds no code, so its head is a built-in one or a LinearHead, and {spec} "
             "is neither. From Python, FewShotClassifier takes any inductive head."
@@ -130,5 +141,5 @@ def _refitted(folder: Path, saved: Description, device: str) -> Scorer:
     from headlab.models.fitting import Examples, Refitted, ready
 
     require_built_in(saved.head)
-    features = load_features(folder / saved.parts["photos"], allow_seen=True)
+    features = load_features(folder / saved.parts.photos, allow_seen=True)
     return Refitted(ready(as_head(saved.head), features, device), Examples.of(features))

@@ -73,6 +73,12 @@ def _estimate(features: Features, learned: Learned) -> list[str]:
     ]
     if abs(validation.balanced_accuracy - validation.accuracy) > 0.005:
         lines.append(f"With all classes counting alike, it is {validation.balanced_accuracy:.1%}.")
+    trained = features.store.provenance.trained_classes if features.store else ()
+    if seen := sorted(set(features.class_names) & set(trained)):
+        lines.append(
+            f"The backbone was trained on the classes {listing(seen, 4)}. If it saw these very "
+            "photos, the estimate and the confidences are too high."
+        )
     if len(untested):
         names = listing(features.class_names[label] for label in untested)
         lines.append(

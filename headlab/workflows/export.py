@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from backbone.data.decoding import DECODING_RULES
 from backbone.networks.model import Backbone
 from cache.errors import HeadlabError
-from cache.files import replacing
+from cache.files import owning_file, replacing
 from headlab.models.model import Linear, Model
 from headlab.workflows.options import ExportOptions
-from headlab.workflows.predict import Location, claim, open_model
+from headlab.workflows.predictor import Location, open_model
 
 FORMAT, FORMAT_VERSION = "headlab classifier", 1
 OPSET = 18
@@ -47,28 +47,34 @@ def export(model: Location, out: Location, options: ExportOptions | None = None)
     out, options = Path(out), options or ExportOptions()
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise HeadlabError("export needs the ONNX packages: pip install 'headlab[onnx]'")
-    claim(out, "export", options.overwrite, _is_an_export)
-    fitted, backbone = open_model(Path(model), "cpu")
-    if not isinstance(fitted.scorer, Linear):
-        raise HeadlabError(
-            f"Only a linear head can be exported, and {fitted.head} is not one. "
-            "Run `fit` again without --head, or with one such as lr."
-        )
-    whole = Whole(backbone, fitted.scorer, fitted.centres).eval()
+    with owning_file(out, "export", _is_an_export, options.overwrite, read=[Path(model)]):
+        fitted, backbone = open_model(Path(model), "cpu")
+        content = _as_onnx(fitted, backbone)
+        with replacing(out) as scratch:
+            scratch.write_bytes(content)
     size = backbone.preprocessing.geometry.size
-    pixels = np.random.default_rng(0).integers(0, 256, (3, size, size, 3), np.uint8)
-    graph = _traced(whole, torch.from_numpy(pixels[:2]), backbone.name)
-    for key, value in _metadata(fitted, backbone).items():
-        graph.metadata_props.add(key=key, value=value)
-    content = graph.SerializeToString()
-    _check(content, whole, pixels)
-    with replacing(out) as scratch:
-        scratch.write_bytes(content)
     return (
         f"Wrote {out} ({len(content) / 1e6:.1f} MB): uint8 pixels [n, {size}, {size}, 3] to the "
         f"probabilities of {len(fitted.class_names):,} classes. Its metadata holds their names, "
         "and how to resize a photo."
     )
+
+
+def _as_onnx(model: Model, backbone: Backbone) -> bytes:
+    if not isinstance(model.scorer, Linear):
+        raise HeadlabError(
+            f"Only a linear head can be exported, and {model.head} is not one. "
+            "Run `fit` again without --head, or with one such as lr."
+        )
+    whole = Whole(backbone, model.scorer, model.centres).eval()
+    size = backbone.preprocessing.geometry.size
+    pixels = np.random.default_rng(0).integers(0, 256, (3, size, size, 3), np.uint8)
+    graph = _traced(whole, torch.from_numpy(pixels[:2]), backbone.name)
+    for key, value in _metadata(model, backbone).items():
+        graph.metadata_props.add(key=key, value=value)
+    content = graph.SerializeToString()
+    _check(content, whole, pixels)
+    return content
 
 
 def _metadata(model: Model, backbone: Backbone) -> dict[str, str]:

@@ -38,7 +38,7 @@ class FitOptions(Checked):
     image_size: int | None = _as_in(RunOptions, "image_size")
     device: str = _as_in(RunOptions, "device")
     precision: Precision = _as_in(RunOptions, "precision")
-    overwrite: bool = option(False, "Replace a model of wholly different classes.")
+    overwrite: bool = option(False, "Replace a model that is damaged, or mostly of other classes.")
 
 
 @dataclass(frozen=True)

@@ -1,73 +1,40 @@
 """fit, predict and export, with a tiny untrained network on patterns of colour."""
 
-import csv
-import dataclasses
 import json
-import os
 import re
 import shutil
-import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
-from backbone.data.decoding import Geometry, decode
+from backbone.data.decoding import decode
 from backbone.embedding import Embedder
-from backbone.networks.loading import IMAGENET_COLOURS, new_backbone
-from backbone.networks.model import Preprocessing
 from backbone.networks.saving import read_backbone, save_backbone
 from benchmarks.photos import fit_first_photos, quality, save_forms
 from cache.errors import HeadlabError
-from cache.files import write_json
-from headlab.models.folder import HEADER, fitting_into, parts_in, read_description, read_model
+from headlab.models.folder import parts_in, read_model
+from headlab.models.model import Model
 from headlab.workflows.export import export
 from headlab.workflows.fit import fit
 from headlab.workflows.options import FitOptions, PredictOptions
 from headlab.workflows.predict import Predictor, predict
-
-NAMES = ["=sum, <b>", "café 猫", "plain"]
-GEOMETRY = Geometry(16)
-
-
-def photo(kind, number):
-    pattern = np.random.default_rng(kind).uniform(0, 255, (3, 3, 3))
-    pattern += np.random.default_rng([kind, number]).normal(0, 30, pattern.shape)
-    return Image.fromarray(pattern.clip(0, 255).astype(np.uint8)).resize((40, 32))
-
-
-def add_class(root, kind, name, numbers=range(5)):
-    (root / name).mkdir(parents=True, exist_ok=True)
-    for number in numbers:
-        photo(kind, number).save(root / name / f"{number}.png")
-
-
-def tiny_network(folder, seed=0):
-    with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
-        save_backbone(new_backbone("conv4", Preprocessing(GEOMETRY, *IMAGENET_COLOURS)), folder)
-    return str(folder)
-
-
-def table(path):
-    with path.open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def labels_from(model, paths, **options):
-    return [found.label for found in Predictor(model, PredictOptions(**options))(paths)]
+from tests.headlab.workflows.toy_photos import (
+    GEOMETRY,
+    NAMES,
+    add_class,
+    copy_fitted,
+    labels_from,
+    photo,
+    table,
+    tiny_network,
+    write_fitted,
+)
 
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    root = tmp_path_factory.mktemp("photos")
-    for kind, name in enumerate(NAMES):
-        add_class(root / "data", kind, name)
-        add_class(root / "new", kind, name, range(5, 7))
-    fit(root / "data", root / "model", FitOptions(backbone=tiny_network(root / "network")))
-    return root
+    return write_fitted(tmp_path_factory.mktemp("photos"))
 
 
 @pytest.fixture
@@ -78,7 +45,7 @@ def new(shared):
 @pytest.fixture
 def copies(shared, tmp_path):
     """The photos and the model, to change."""
-    return [shutil.copytree(shared / name, tmp_path / name) for name in ("data", "model")]
+    return copy_fitted(shared, tmp_path)
 
 
 @pytest.fixture
@@ -136,6 +103,14 @@ def test_another_backbone_reuses_nothing(copies, tmp_path):
     assert len(parts_in(copies[1], "network")) == 1
 
 
+def test_the_report_says_when_the_backbone_was_trained_on_these_classes(copies, shared, tmp_path):
+    trained = read_backbone(shared / "network")
+    trained.history.trained_classes.append("plain")
+    save_backbone(trained, tmp_path / "trained")
+    report = fit(*copies, FitOptions(backbone=str(tmp_path / "trained")))
+    assert "trained on the classes plain." in report
+
+
 @pytest.mark.parametrize("head", ["nn", "lr-aug:views=2", "lr:C=1,10", "auto"])
 def test_a_named_head_or_grid_is_used(head, copies, new):
     assert f"Head: {head[:2]}" in fit(*copies, FitOptions(head=head))
@@ -146,113 +121,23 @@ def test_bad_requests_are_refused_before_any_embedding(copies, embedded, tmp_pat
     data, model = copies
     (tmp_path / "own.py").write_text("def head(support, labels, query): return query")
     add_class(tmp_path / "one", 0, "only")
-    for name in "xy":
+    for name in ("plain", "added"):
         add_class(tmp_path / "others", 7, name, range(1))
     for source, out, head, cause in (
         (data, model, "tim", "transductive"),
         (data, model, "simpleshot", "other classes"),
         (data, model, f"{tmp_path / 'own.py'}:head", "holds no code"),
         (tmp_path / "one", model, None, "2 classes or more"),
-        (tmp_path / "others", model, None, "model of other classes"),
+        (tmp_path / "others", model, None, "would lose 2 of its 3"),
         (data, tmp_path / "one", None, "left alone"),
     ):
         with pytest.raises(HeadlabError, match=cause):
             fit(source, out, FitOptions(head=head))
-    with fitting_into(model), pytest.raises(HeadlabError, match="Another headlab process"):
-        fit(data, model)
     (data / "plain" / "empty.jpg").touch()
     with pytest.raises(HeadlabError, match=r"plain/empty\.jpg"):
         fit(data, model)
     assert not embedded
     assert "15 photos" in fit(data, model, FitOptions(skip_unreadable=True))
-
-
-def test_a_refit_stopped_at_any_write_leaves_the_old_model_or_the_new(
-    copies, tmp_path, monkeypatch
-):
-    """A copy of the folder taken at a write is what kill -9 would leave at that moment."""
-    data, model = copies
-    add_class(data, 3, "added")
-    moments, replace, lock = [], os.replace, threading.Lock()
-
-    def copying(source, target):
-        with lock:
-            if Path(target).name != "zarr.json" or Path(target).parent.suffix == ".zarr":
-                moments.append(tmp_path / f"moment {len(moments)}")
-                shutil.copytree(model, moments[-1], ignore=shutil.ignore_patterns("*.partial"))
-            replace(source, target)
-
-    again = FitOptions(backbone=tiny_network(tmp_path / "other", seed=1))
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "replace", copying)
-        fit(data, model, again)
-    asked = [data / "plain" / "0.png", data / "added" / "0.png"]
-    assert len(moments) > 8 and labels_from(model, asked) == ["plain", "added"]
-    for moment in moments:
-        assert Predictor(moment).model.class_names == NAMES
-    for moment, fresh in ((moments[4], 20), (moments[-1], 0)):
-        assert f" {fresh} of them newly embedded" in fit(data, moment, again)
-        assert read_description(moment) == read_description(model)
-
-
-def test_a_model_that_is_refitted_while_it_is_opened_is_opened_again(copies, tmp_path, monkeypatch):
-    add_class(copies[0], 3, "added")
-
-    def refit_first(folder):
-        monkeypatch.undo()
-        fit(*copies, FitOptions(backbone=tiny_network(tmp_path / "other", seed=1)))
-        return read_backbone(folder)
-
-    monkeypatch.setattr("headlab.workflows.predict.read_backbone", refit_first)
-    assert "added" in Predictor(copies[1]).model.class_names
-
-
-def test_a_full_disk_keeps_the_old_model_and_the_new_embeddings(copies, monkeypatch, new):
-    data, model = copies
-    add_class(data, 3, "added")
-
-    def full(*_):
-        raise OSError(28, "No space left on device")
-
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr("headlab.models.folder.write_json", full)
-        fit(data, model)
-    assert Predictor(model).model.class_names == NAMES
-    assert " 0 of them newly embedded" in fit(data, model)
-
-
-def test_an_unfinished_newer_or_damaged_model_is_refused(copies, shared, tmp_path):
-    data, model = copies
-    with fitting_into(tmp_path / "begun"), pytest.raises(HeadlabError, match="unfinished"):
-        Predictor(tmp_path / "begun")
-    saved = json.loads((model / "model.json").read_bytes())
-    for change, cause in (
-        ({"format_version": 2}, "Upgrade"),
-        ({"class_names": NAMES[::-1]}, "checksum"),
-        ({"parts": saved["parts"] | {"network": "../network"}}, "damaged"),
-    ):
-        write_json(model / "model.json", saved | change)
-        with pytest.raises(HeadlabError, match=cause):
-            Predictor(model)
-    write_json(model / "model.json", saved)
-    for path in (*parts_in(model, "head"), *model.glob("photos-*/test/embeddings/c/0/0/0")):
-        content = path.read_bytes()
-        path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
-    with pytest.raises(HeadlabError, match="damaged"):
-        Predictor(model)
-    assert "15 of them newly embedded" in fit(data, model)
-    assert read_description(model) == read_description(shared / "model")
-
-
-def test_opening_a_model_never_runs_a_file_that_it_names(copies, tmp_path):
-    data, model = copies
-    fit(data, model, FitOptions(head="nn"))
-    (tmp_path / "head.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    naming = dataclasses.replace(read_description(model), head=f"{tmp_path / 'head.py'}:head")
-    write_json(model / "model.json", HEADER | dataclasses.asdict(naming.sealed()))
-    with pytest.raises(HeadlabError, match="holds no code"):
-        Predictor(model)
-    assert not (tmp_path / "ran").exists()
 
 
 def test_awkward_forms_get_the_plain_files_labels(shared, tmp_path):
@@ -264,7 +149,7 @@ def test_awkward_forms_get_the_plain_files_labels(shared, tmp_path):
 
 
 def test_unreadable_photos_get_no_label_and_cost_no_others(shared, new, tmp_path, monkeypatch):
-    monkeypatch.setattr("headlab.workflows.predict.PHOTOS_AT_ONCE", 3)
+    monkeypatch.setattr("headlab.workflows.predictor.PHOTOS_AT_ONCE", 3)
     bad = [tmp_path / name for name in ("empty.jpg", "cut.png", "text.jpg", "absent.jpg")]
     bad[0].touch(), bad[1].write_bytes(new[0].read_bytes()[:200]), bad[2].write_text("words")
     out = tmp_path / "out.csv"
@@ -301,17 +186,10 @@ def test_unknown_is_answered_only_when_asked_for(shared, copies, tmp_path):
         labels_from(copies[1], paths, unknown=True)
 
 
-def test_predict_replaces_only_its_own_files_unless_asked(shared, new, tmp_path):
-    out = tmp_path / "labels.csv"
-    out.write_text("path,label,confidence\na.jpg,cat,sure\n")
-    with pytest.raises(HeadlabError, match="left alone"):
-        predict(shared / "model", new, out)
-    assert table(out)[0]["confidence"] == "sure"
-    with pytest.raises(HeadlabError, match="not a file"):
-        predict(shared / "model", new, tmp_path)
-    predict(shared / "model", new, out, PredictOptions(overwrite=True, runners_up=0))
-    predict(shared / "model", new[0], out)
-    assert len(table(out)) == 1
+def test_rounding_gives_no_certainty(shared, new, tmp_path, monkeypatch):
+    monkeypatch.setattr(Model, "probabilities", lambda *_: np.array([[1 - 2e-6, 1e-6, 1e-6]]))
+    predict(shared / "model", new[0], tmp_path / "out.csv")
+    assert table(tmp_path / "out.csv")[0]["confidence"] == "0.9999"
 
 
 def test_half_precision_gives_float32s_labels_at_a_boundary(shared, tmp_path):
@@ -331,9 +209,7 @@ def test_half_precision_gives_float32s_labels_at_a_boundary(shared, tmp_path):
 def test_onnx_runtime_answers_as_predict_does(run, shared, new, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     out = tmp_path / "model.onnx"
-    out.write_text("mine")
-    assert "left alone" in run("export", shared / "model", "--out", out).output
-    assert run("export", shared / "model", "--out", out, "--overwrite").exit_code == 0
+    assert run("export", shared / "model", "--out", out).exit_code == 0
     assert list(tmp_path.iterdir()) == [out] and b"site-packages" not in out.read_bytes()
     session = onnxruntime.InferenceSession(out)
     metadata = session.get_modelmeta().custom_metadata_map
