@@ -58,14 +58,14 @@ def _read_parts(sources: Sequence[str], options: ImportOptions) -> dict[str, Par
     parts: dict[str, Part] = {}
     headers = set()
     for number, (split, path) in enumerate([_parse(source) for source in sources]):
-        columns = read_features(path)
+        columns = read_features(path, labelled=not options.labels)
         if options.labels:
             columns = _with_labels(columns, Path(options.labels[number]).expanduser())
         if "dimension_names" in columns:
             headers.add(tuple(columns.pop("dimension_names")))
         if len(headers) > len(set(map(frozenset, headers))):
             raise HeadlabError(f"{path} has its columns in another order than the file before it.")
-        if not split and "split" not in columns and len(sources) > 1:
+        if len(sources) > 1 and not split and "split" not in columns and "labels" in columns:
             raise HeadlabError(f"With several files, each names its split, as in test={path}.")
         for name, part in parts_of(columns, path, split, options.classes).items():
             if parts.setdefault(name, part) is not part:

@@ -1,5 +1,6 @@
 """From one file's columns to its splits, each with checked rows, labels, ids and groups."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from cache.labelling import number_items
 from cache.layout import SPLITS, Items, blocks_of, normalise
 from cache.pickles import as_text
 from cache.splits import require_split
+
+WHOLE = re.compile(r"\d+\.0+|\d\.\d+e\+\d\d")  # class numbers that were saved as floats
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ def parts_of(
     texts = {name: _texts(values, count, name, path) for name, values in columns.items()}
     if blank := [row for row, label in enumerate(texts["labels"]) if not label]:
         raise HeadlabError(f"{path} has rows with no label, counting from 0: {listing(blank)}.")
+    if all(map(WHOLE.fullmatch, set(texts["labels"]))):
+        texts["labels"] = [text_of(float(label)) for label in texts["labels"]]
     spelt = texts.pop("split", [split or "test"] * count)
     meaning = {text: require_split(text, str(path)) for text in set(spelt)}
     if split and set(meaning.values()) != {split}:
@@ -108,7 +113,8 @@ def _texts(values: Any, count: int, name: str, path: Path) -> list[str]:
     array = np.asarray(values, object)
     if array.shape not in ((count,), (count, 1)):
         raise HeadlabError(
-            f"{path} has features of {count:,} items, but {name} of shape {list(array.shape)}."
+            f"The features of {path}, as [n, d] or [view, n, d], have n = {count:,}, but the "
+            f"{name} have the shape {list(array.shape)}."
         )
     return [text_of(value) for value in array.ravel()]
 

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,9 @@ KEYS = {  # each column's names, with the one that wins first
 }
 
 
-def read_features(path: Path) -> Columns:
-    return _read(path, READERS, lambda content: _columns(content, path))
+def read_features(path: Path, labelled: bool = True) -> Columns:
+    tables = dict.fromkeys((".csv", ".tsv"), partial(read_feature_table, labelled=labelled))
+    return _read(path, READERS | tables, lambda content: _columns(content, path))
 
 
 def read_labels(path: Path) -> Columns:
@@ -157,7 +159,6 @@ READERS: dict[str, Any] = {
     ".npy": _read_npy,
     ".safetensors": _read_safetensors,
     ".parquet": _read_parquet,
-    **dict.fromkeys((".csv", ".tsv"), read_feature_table),
     **dict.fromkeys((".pt", ".pth", ".pt1", ".pt5", ".pt11", ".pt55"), load_torch),
     **dict.fromkeys((".plk", ".pkl", ".pickle"), load_pickle),
     **dict.fromkeys((".hdf5", ".h5"), _read_hdf5),

@@ -1,6 +1,7 @@
 """Features and labels that come as text."""
 
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,9 @@ PLAIN_SIGNS = str.maketrans(",\N{MINUS SIGN}", ".-")
 LABEL_HEADINGS = ("label", "labels", "class_name", "targets", "y")
 
 
-def read_feature_table(path: Path) -> dict[str, Any]:
+def read_feature_table(path: Path, labelled: bool = True) -> dict[str, Any]:
     """Each named column of numbers that is not a label, split, id, path or group is a dimension."""
-    table = read_csv(path, ("label",))
+    table = read_csv(path, ("label",)) if labelled else _with_header(read_csv(path, ()))
     numbers = _Numbers(table, path)
     texts: dict[str, Any] = {name: [] for name in table.columns}
     for line, cells in table.rows:
@@ -29,7 +30,7 @@ def read_feature_table(path: Path) -> dict[str, Any]:
     features = numbers.finished()
     if len(features) > 2 and np.allclose(features[-1], features[:-1].sum(0), atol=0):
         raise HeadlabError(f"The last row of {path} is the total of the rows above it. Remove it.")
-    odd = _bookkeeping(features, texts["label"])
+    odd = _bookkeeping(features, texts.get("label", [""] * len(features)))
     if left_out := [*numbers.words, *(numbers.dims[at] for at in odd)]:
         names = listing(table.header[at] for at in left_out)
         say(f"These columns of {path} are text or numbering, and are left out: {names}.")
@@ -37,6 +38,14 @@ def read_feature_table(path: Path) -> dict[str, Any]:
         "features": np.delete(features, odd, axis=1),
         "dimension_names": np.array(table.header)[np.delete(numbers.dims, odd)],
     }
+
+
+def _with_header(table: Table) -> Table:
+    """np.savetxt writes none, and pandas names the columns 0, 1, 2 and so on."""
+    numbered = [str(at) for at in range(len(table.header))]
+    if table.header == numbered or not all(map(_is_number, table.header)):
+        return table
+    return Table([f"column {at}" for at in numbered], {}, chain([(1, table.header)], table.rows))
 
 
 class _Numbers:

@@ -93,6 +93,15 @@ def test_a_bare_array_takes_a_label_file(name, header, line, tmp_path):
     assert (store.views, store.items("test").class_names) == (2, names)
 
 
+@pytest.mark.parametrize("header", ["", "0,1,2,3,4", "a,b,c,d,e"])
+def test_what_savetxt_writes_is_read(header, tmp_path):
+    np.savetxt(tmp_path / "x.csv", X, delimiter=",", header=header, comments="")
+    np.savetxt(tmp_path / "y.txt", 7 * Y)
+    store = imported(tmp_path, tmp_path / "x.csv", labels=(str(tmp_path / "y.txt"),))
+    np.testing.assert_allclose(raw_of(store), X, rtol=1e-5)
+    assert store.items("test").class_names == ["0", "7", "14", "21"]
+
+
 def test_a_label_table_gives_its_groups_and_must_agree_with_the_features(tmp_path):
     np.savez(tmp_path / "x.npz", features=X, ids=np.arange(12))
     given = {"labels": (str(tmp_path / "y.csv"),)}
