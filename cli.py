@@ -185,7 +185,9 @@ def sweep_heads(
 
 @main.command()
 @click.argument("store")
-@click.option("--head", required=True, metavar="SPEC", help="The head to train.")
+@click.option(
+    "--head", required=True, metavar="SPEC", help="The head to train, such as hypernet:steps=2000."
+)
 @out("The folder for the trained head.")
 @takes("options", MetaTrainOptions)
 def meta_train(store: str, head: str, out: Path, options: MetaTrainOptions) -> None:

@@ -108,13 +108,13 @@ def time_scoring(head, episodes) -> tuple[float, float]:
     table = torch.from_numpy(episodes.features.embeddings)
     arrays = episodes.support, episodes.support_labels, episodes.query, episodes.query_labels
 
-    def block_of(count: int) -> None:
+    def score_block(count: int) -> None:
         support, labels, query, answers = (torch.tensor(array[:count]).long() for array in arrays)
         (plain(table[support], labels, table[query]).argmax(2) == answers).float().mean(1)
 
     rows = episodes.shape.supports + episodes.shape.query_rows
     counts = {min(math.ceil(most / rows), len(episodes)) for most in PLAIN_ROWS}
-    each = min(seconds(partial(block_of, count), 2, False) / count for count in counts)
+    each = min(seconds(partial(score_block, count), 2, False) / count for count in counts)
     return ours, each * len(episodes)
 
 

@@ -19,7 +19,7 @@ from headlab.episodes.features import Features
 from headlab.episodes.protocol import Protocol
 from headlab.episodes.sampling import Episodes
 from headlab.evaluation.record import Record
-from headlab.evaluation.scoring import MAX_BLOCK, HeadError, score
+from headlab.evaluation.scoring import HeadError, block_of, score
 from headlab.sweeps.running import Scorer
 from headlab.sweeps.trials import OnSupport
 from headlab.version import code_version
@@ -93,7 +93,8 @@ def _score_on(client: Any, heads: Sequence[Head], episodes: Episodes) -> list[Re
         say(f"{names} cannot be sent to workers ({error}), and is scored here.")
         return score(heads, episodes)
     ranges = RANGES_A_THREAD * max(1, sum(client.nthreads().values()))
-    size = MAX_BLOCK * math.ceil(len(episodes) / ranges / MAX_BLOCK)
+    block = max(block_of(head, episodes) for head in heads)  # ranges are cut as a local run is
+    size = block * math.ceil(len(episodes) / ranges / block)
     with warnings.catch_warnings():
         # As a task and not as scattered data, the weights outlive the worker that holds them.
         warnings.filterwarnings("ignore", "Sending large graph")

@@ -49,13 +49,7 @@ class Contest:
             self._add_unbalanced()
         if any(contender.grid for contender in self.contenders):
             self._add_validation(options.val_episodes)
-        if episodes.features.split == "val" and any(
-            one.grid or learns(one.head) for one in self.contenders
-        ):
-            self.notes.append(
-                "Heads are tuned, stopped and selected on the validation classes, so on those "
-                "they look too good."
-            )
+        self.notes += self._caveats()
 
     def jobs(self) -> Iterator[Job]:
         for contender in self.contenders:
@@ -118,6 +112,19 @@ class Contest:
             self.notes.append(f"Left out: {error}")
             return False
         return True
+
+    def _caveats(self) -> Iterator[str]:
+        """Figures that are right, and easily taken for something else."""
+        split, shape = self.episodes.features.split, self.episodes.shape
+        for contender in self.contenders:
+            head, made_for = contender.head, contender.head.setting.protocol
+            saved = head.origin is not None and bool(head.origin.base_classes)
+            tuned = saved or learns(head)
+            if (split == "train" and tuned) or (split == "val" and (tuned or contender.grid)):
+                yield f"Heads trained or chosen on the {split} classes look too good on them."
+            most = made_for.max_shots or made_for.shots
+            if saved and not made_for.shots <= shape.shots <= shape.max_shots <= most:
+                yield f"{head.label} was made for {made_for} episodes, and is scored on others too."
 
     def _add_unbalanced(self) -> None:
         try:

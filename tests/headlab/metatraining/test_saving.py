@@ -50,6 +50,12 @@ def test_a_saved_head_answers_as_one_trained_on_the_spot(name, store, tmp_path, 
     assert np.array_equal(predictions(tmp_path, store, ways=4), expected)
 
 
+def test_a_sweep_says_when_a_saved_head_is_scored_at_other_shots(saved, store, tmp_path):
+    swept = headlab.sweep_heads(store, tmp_path / "out", [saved], shots=[1, 5], episodes=2)
+    assert [len(one.notes) for one in swept.comparisons] == [0, 1]
+    assert "made for 5-way 1-shot" in str(swept)
+
+
 def test_only_options_that_training_never_read_may_change(saved, store):
     assert headlab.as_head(saved, lr_steps=3).lr_steps == 3
     with pytest.raises(headlab.HeadlabError, match="option of a saved head 'width'"):
