@@ -92,7 +92,7 @@ class Batch:
     def episodes(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Support, labels and queries of each episode, gathered in fews to stay in cache."""
         labels = self.support_labels
-        few = max(1, 2**17 // ((self.supports + self.queries) * self.dim))
+        few = max(1, 2**19 // ((self.supports + self.queries) * self.dim))
         for start in range(0, len(self), few):
             part = slice(start, start + few)
             support = self.gathered(self.support_table, self.support_rows[part])

@@ -109,7 +109,7 @@ def _gather(out: ndarray, table: ndarray, rows: ndarray) -> None:
 
 def gather(table: ndarray, rows: ndarray) -> ndarray:
     """`table[rows]`, for rows that are known to be in range."""
-    out = np.empty((rows.size, table.shape[1]), np.float32)
+    out = buffer(rows.size, table.shape[1])
     _gather(out, table, rows.ravel())
     return out.reshape(*rows.shape, -1)
 
