@@ -18,12 +18,20 @@ def main(store: str, data: Path) -> None:
         runs = [
             ("heads", store),
             ("shapes",),
+            ("processes",),
             ("overheads", store),
+            ("importing",),
             ("hypernet", store),
-            ("transductive", "shapes"),
-            *([("transductive", "easyfsl", store)] if find_spec("easyfsl") else []),
+            ("hypernet", store, "--shapes"),
+            ("more_heads", "shapes"),
+            *[
+                ("more_heads", "shapes", "--dim", dim, "--shape", "2x1,5x5,20x20,100x1")
+                for dim in ("64", "2048")
+            ],
+            *([("more_heads", "easyfsl", store)] if find_spec("easyfsl") else []),
             ("stage_one", "speed", data / "cifar-fs"),
             ("photos", "speed", data / "caltech20", scratch),
+            ("photos", "processes", data / "caltech20", scratch),
         ]
         for module, *words in runs:
             click.echo(f"\n## python -m benchmarks.{module} {' '.join(map(str, words))}\n")

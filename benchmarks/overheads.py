@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 import headlab
 from benchmarks.heads import HEADS
-from benchmarks.timing import command, machine, seconds
+from benchmarks.timing import command, machine, seconds, sweep
 from cache.layout import Items, Provenance
 from cache.writer import BlockWriter, writing
 from examples.function_head import centred
@@ -20,12 +20,6 @@ from headlab.evaluation.scoring import score
 
 Row = tuple[str, float, str, float]
 TIERED = {"train": (351, 448_695), "val": (97, 124_261), "test": (160, 206_209)}
-
-
-def sweep(store: object, heads: tuple[str, ...], *words: object, **settings) -> tuple[float, float]:
-    with tempfile.TemporaryDirectory() as out:
-        named = [word for head in heads for word in ("--head", head)]
-        return command("sweep-heads", store, "--out", out, *named, *words, **settings)
 
 
 def starting(store: str, scratch: Path) -> Iterator[Row]:
@@ -39,11 +33,9 @@ def loading(store: str, scratch: Path) -> Iterator[Row]:
     for split in ("test", "train"):
         features = headlab.load(store, split)
         np.save(path := scratch / "features.npy", features.embeddings)
-        ours = seconds(lambda split=split: headlab.load(store, split), 7)
-        theirs = seconds(lambda path=path: np.load(path), 7)
+        ours = seconds(lambda split=split: headlab.load(store, split), 20)
+        theirs = seconds(lambda path=path: np.load(path), 20)
         yield f"load {len(features):,} x {features.dim}, ms", 1e3 * ours, "np.load", 1e3 * theirs
-        ours = seconds(lambda store=features.store, split=split: store.embeddings(split), 7)
-        yield "the same without labels and ids, ms", 1e3 * ours, "np.load", 1e3 * theirs
 
 
 def own_heads(store: str, scratch: Path) -> Iterator[Row]:

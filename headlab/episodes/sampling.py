@@ -107,10 +107,6 @@ class Episodes:
         sources = [self.features.fingerprint, self.query_features.fingerprint]
         return fingerprint(sources, asdict(self.protocol), self.seed, len(self), self._drawn)
 
-    def on(self, features: Features, count: int | None = None) -> "Episodes":
-        """Episodes of this protocol and seed from other features, such as validation's."""
-        return Episodes(features, self.protocol, count or len(self), self.seed)
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write these episodes to a new .npz file, for `headlab.load_episodes`."""
         from headlab.episodes.saving import save_episodes

@@ -21,11 +21,9 @@ def check(head: Head, episodes: Episodes) -> None:
             f"{features.name}. For a saved head, add :transfer=true to use it all the same."
         )
     # Choosing the base or validation split is choosing to score classes that heads have met.
-    if features.allow_seen or features.base is features:
+    if features.allow_seen or features.split == "train":
         return
-    met = origin.base_classes + (
-        () if features.validation is features else origin.validation_classes
-    )
+    met = origin.base_classes + (() if features.split == "val" else origin.validation_classes)
     if seen := sorted(set(met) & set(features.class_names)):
         raise HeadlabError(
             f"{head.label} learns from, or is tuned on, {len(seen)} classes that it would be "

@@ -1,7 +1,7 @@
 """TIM and PT-MAP beside easyfsl, and the other published heads beside batched torch.
 
-python -m benchmarks.transductive easyfsl STORE     (pip install --no-deps easyfsl==1.5.0)
-python -m benchmarks.transductive shapes
+python -m benchmarks.more_heads easyfsl STORE     (pip install --no-deps easyfsl==1.5.0)
+python -m benchmarks.more_heads shapes
 """
 
 import time
@@ -14,6 +14,8 @@ from tabulate import tabulate
 
 import headlab
 from benchmarks import plain_torch
+from benchmarks.baselines import ready_drawn
+from benchmarks.made_up import made_up_features
 from benchmarks.timing import machine, seconds
 from headlab.evaluation.preparing import prepare
 from headlab.evaluation.scoring import score
@@ -72,29 +74,13 @@ def easyfsl(store: str, ours: int, theirs: int) -> None:
     for shots in (1, 5):
         episodes = headlab.sample_episodes(features, shots=shots, episodes=ours)
         for spec, method, given in contests:
-            labels = headlab.evaluate(spec, episodes.on(features, theirs)).predictions
+            labels = headlab.evaluate(spec, ready_drawn(episodes, theirs)).predictions
             our_time = seconds(partial(headlab.evaluate, spec, episodes), 2, False) / ours
             their_time, chosen = run_easyfsl(method, given, episodes, theirs)
             times = EPISODES * our_time, EPISODES * their_time, their_time / our_time
             table.append([spec, shots, *times, 100 * (labels == chosen).mean()])
     columns = ["head", "shots", "ours, s", "easyfsl, s", "ratio", "same labels, %"]
     click.echo(tabulate(table, columns, "github", floatfmt=("", "", ".2f", ".0f", ".0f", ".2f")))
-
-
-def made_up_features(dim: int) -> headlab.Features:
-    """100 overlapping classes of non-negative features, with one augmented view."""
-    random = np.random.default_rng(0)
-
-    def split(first: int, classes: int, **others) -> headlab.Features:
-        labels = np.repeat(np.arange(classes), 120)
-        spread = np.arange(1, dim + 1) ** -0.3
-        centres = random.normal(size=(classes, dim))[labels]
-        views = (centres + 2 * random.normal(size=(2, len(labels), dim))) * spread
-        mixing = np.linalg.qr(random.normal(size=(dim, dim)))[0].astype(np.float32)
-        raw = np.maximum(views.astype(np.float32) @ mixing + 0.1, 0)
-        return headlab.Features(raw, labels + first, **others)
-
-    return split(0, 100, base=split(100, 10))
 
 
 def run_torch(function, table, draw, block):
@@ -130,7 +116,7 @@ def torch_inputs(head, episodes):
 @click.option("--head", "names", multiple=True, help="By default all.")
 def shapes(dim: int, sizes: str, names: tuple[str, ...]) -> None:
     """How many times as fast as batched torch, and the least share of labels in common."""
-    features, table = made_up_features(dim), []
+    features, table = made_up_features(dim, 100, 115, views=1, base_classes=10), []
     for spec, function in TORCH_HEADS.items():
         name, ratios, agreement = spec.split(":")[0], [], 100.0
         if names and name not in names:
