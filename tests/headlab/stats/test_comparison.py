@@ -68,7 +68,7 @@ def test_finished_results_are_not_scored_again_and_must_share_their_episodes(epi
     assert compared["counting"]["accuracy"] == result.accuracy and len(calls) == len(episodes)
     assert compared["lr:C=0.01,10"]["selected"]
     with pytest.raises(headlab.HeadlabError, match="other episodes"):
-        headlab.compare([result], episodes.on(episodes.features.validation))
+        headlab.compare([result], headlab.sample_episodes(episodes.features.validation))
 
 
 def test_a_failure_is_named_under_the_others_and_raised_when_alone(episodes):
