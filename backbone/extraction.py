@@ -1,6 +1,5 @@
 """Embedding a whole data set into a store, a block at a time."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from backbone.augmentation import AUGMENTATION_RULES, DRAWS, Viewer, choose_augmentation
-from backbone.data.decoding import DECODING_RULES, Geometry
+from backbone.data.decoding import DECODING_RULES
 from backbone.data.imageset import ImageSet
 from backbone.embedding import Embedder
 from backbone.hardware import Hardware
@@ -33,9 +32,8 @@ def extract_store(
     processes, viewer = hardware.processes, viewer_for(data, backbone, views, run)
     settings = _settings(viewer, views, run.seed, hardware)
     provenance = _provenance(data, backbone, settings)
-    processes.require_alike(
-        fingerprint(provenance.backbone_fingerprint, data.fingerprint, settings)
-    )
+    made_from = provenance.backbone_fingerprint, data.fingerprint, settings
+    processes.require_alike(fingerprint(made_from))
     opening = writing(
         out,
         {name: split.items for name, split in data.splits.items()},
@@ -45,14 +43,17 @@ def extract_store(
         extras=_extras(data, backbone),
         overwrite=run.overwrite,
     )
-    with ExitStack() as held:
-        missing = processes.by_leader(lambda: held.enter_context(opening))
-        if blocks := missing[processes.share]:
-            total = (views + 1) * sum(block.stop - block.start for block in blocks)
+    with ExitStack() as held, ThreadPoolExecutor(1) as pool:
+        blocks = processes.by_leader(lambda: held.enter_context(opening))[processes.share]
+        # Each block is decoded while the network is made ready, or embeds the block before it.
+        jobs = (pool.submit(data.splits[b.split].pixels, viewer.source, b.rows) for b in blocks)
+        coming: Any = next(jobs, None)
+        if total := (views + 1) * sum(block.stop - block.start for block in blocks):
             compiled = hardware.compiles(total >= COMPILING_PAYS_FROM)
             embedder, writer = Embedder(backbone, hardware, viewer, compiled), BlockWriter(out)
             with progress(what="Embedding", unit="images", total=total) as bar:
-                for block, pixels in _decoded_ahead(data, blocks, viewer.source):
+                for block in blocks:
+                    pixels, coming = coming.result(), next(jobs, None)
                     raw = np.empty((views + 1, len(pixels), backbone.dim), np.float32)
                     for view in range(views + 1):
                         draws = _draws(run.seed, block, view)
@@ -75,18 +76,6 @@ def _draws(seed: int, block: Block, view: int) -> np.ndarray | None:
         return None
     random = np.random.default_rng([SPLITS.index(block.split), block.number, view, seed])
     return random.random((block.stop - block.start, DRAWS), np.float32)
-
-
-def _decoded_ahead(
-    data: ImageSet, blocks: list[Block], geometry: Geometry
-) -> Iterator[tuple[Block, np.ndarray]]:
-    """Each block with its pixels, while the next block is being decoded."""
-    with ThreadPoolExecutor(1) as pool:
-        jobs = (pool.submit(data.splits[b.split].pixels, geometry, b.rows) for b in blocks)
-        coming: Any = next(jobs)
-        for block in blocks:
-            pixels, coming = coming.result(), next(jobs, None)
-            yield block, pixels
 
 
 def _settings(viewer: Viewer, views: int, seed: int, hardware: Hardware) -> dict[str, Any]:

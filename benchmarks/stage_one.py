@@ -65,7 +65,7 @@ class OneAtATime(Dataset):
 
 
 def plain(job: Training) -> dict[str, Work]:
-    device, batch = job.hardware.device, job.given.plan.batch_size
+    device, batch = job.hardware.device, job.plan.batch_size
     # On a CPU, workers would only take cores from the network.
     workers = min(8, joblib.cpu_count()) if job.hardware.on_gpu else 0
     loading = {
@@ -79,8 +79,8 @@ def plain(job: Training) -> dict[str, Work]:
     )
     in_order = chain.from_iterable(repeat(DataLoader(images, 256 if workers else 64, **loading)))
     frozen = copy.deepcopy(job.start.network).to(device)
-    classifier = nn.Linear(job.start.dim, job.given.classes)
-    model = nn.Sequential(copy.deepcopy(frozen), classifier, nn.Linear(job.given.classes, 4))
+    heads = copy.deepcopy([job.recipe.classifier, job.recipe.rot_classifier])
+    model = nn.Sequential(copy.deepcopy(frozen), *heads)
     model.to(device).train()
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4, nesterov=True)
     turns = functional.one_hot(torch.arange(4).repeat_interleave(batch)).float().to(device)

@@ -18,13 +18,13 @@ Classes = dict[str, set[str]]  # the class names of each split
 
 
 @dataclass(frozen=True)
-class Plan:
+class SplitPlan:
     classes: Classes
     benchmark: Benchmark | None = None  # if the split is that benchmark's official one
     pixels_of: Benchmark | None = None  # if the images are a benchmark's, however they are split
 
 
-def plan_splits(catalogue: Catalogue, options: DataOptions) -> Plan:
+def plan_splits(catalogue: Catalogue, options: DataOptions) -> SplitPlan:
     names = {entry.label for entry in catalogue.entries}
     given = {} if options.merge_splits else given_splits(catalogue)
     known = [] if options.benchmark == "none" else list(BENCHMARKS.values())
@@ -57,7 +57,7 @@ def plan_splits(catalogue: Catalogue, options: DataOptions) -> Plan:
         classes = {"test": names}
     matching = (each for each in known if all(classes[at] == each.splits[at] for at in classes))
     official = next(matching, official)
-    return Plan(classes, official, official or wanted or stated or next(iter(fitting), None))
+    return SplitPlan(classes, official, official or wanted or stated or next(iter(fitting), None))
 
 
 def given_splits(catalogue: Catalogue) -> Classes:

@@ -25,7 +25,12 @@ from backbone.training.batches import WEIGHTS, Batches
 from backbone.training.folder import CHECKPOINT, claim
 from backbone.training.loop import Diverged, Log, Loop
 from backbone.training.plans import EPISODIC
-from backbone.training.preparing import READ_BY, gather_ingredients, make_recipe, training_viewer
+from backbone.training.preparing import (
+    RECIPES_OF_OPTION,
+    gather_ingredients,
+    make_recipe,
+    training_viewer,
+)
 from backbone.training.stepping import Stepper
 from backbone.training.validating import Scoring, Validator, describe_scores
 from cache.errors import HeadlabError
@@ -53,13 +58,15 @@ class Training:
         ]
         self.from_scratch, self.hardware = is_architecture(source), Hardware.shared(run)
         with self.hardware.seeded(WEIGHTS, run.seed):
-            self.given = gather_ingredients(data, source, run, options, self.hardware, make_head)
-            self.recipe = make_recipe(self.given, data)
-        self.start = copy.deepcopy(self.given.backbone)  # stays on the CPU
-        self.viewer = training_viewer(self.given, data, run)
-        self.settings = asdict(self.given.plan) | {
+            given = gather_ingredients(data, source, run, options, self.hardware, make_head)
+            self.recipe = make_recipe(given, data)
+        self.plan, self.options, self.teacher = given.plan, options, given.teacher
+        self.start = copy.deepcopy(given.backbone)  # stays on the CPU
+        self.viewer = training_viewer(given, data, run)
+        own = (name for name, recipes in RECIPES_OF_OPTION.items() if options.recipe in recipes)
+        self.settings = asdict(self.plan) | {
             "recipe": options.recipe,
-            **{name: getattr(options, name) for name in READ_BY if options.recipe in READ_BY[name]},
+            **{name: getattr(options, name) for name in own},
             "freeze_batch_norm": options.freeze_batch_norm,
             "augmentation": self.viewer.augmentation,
             "precision": self.hardware.precision,
@@ -70,7 +77,7 @@ class Training:
     def run(self, out: Path, score: Scoring | None = None) -> Backbone:
         """Train into the folder `out`, unless it is up to date, and return the best network."""
         hardware, processes = self.hardware, self.hardware.processes
-        if self.given.plan.schedule == "plateau" and score is None:
+        if self.plan.schedule == "plateau" and score is None:
             raise HeadlabError(
                 "The plateau schedule needs validation classes. Give another --schedule."
             )
@@ -93,18 +100,16 @@ class Training:
 
     def batches(self) -> Batches:
         """Decodes the base images."""
-        base, episodic = self.data.splits["train"], self.given.options.recipe in EPISODIC
+        base, episodic = self.data.splits["train"], self.options.recipe in EPISODIC
         pixels, labels = base.pixels(self.viewer.source), base.items.labels
-        return Batches(pixels, labels, self.given.plan, episodic, self.seed, self.hardware)
+        return Batches(pixels, labels, self.plan, episodic, self.seed, self.hardware)
 
     def _fingerprint(self, source: Source, custom_head: bool) -> str:
-        start, teacher = self.start, self.given.teacher
+        start, teacher = self.start, self.teacher
         # Fresh weights follow from the seed, though their last bits differ between machines.
-        origin = (
-            [source]
-            if self.from_scratch
-            else [start.fingerprint, fingerprint_tensors(start.beside)]
-        )
+        origin: list[object] = [source]
+        if not self.from_scratch:
+            origin = [start.fingerprint, fingerprint_tensors(start.beside)]
         if teacher:
             origin += [teacher.fingerprint, fingerprint_tensors(teacher.beside)]
         if custom_head and (head := getattr(self.recipe, "head", None)) is not None:
@@ -116,7 +121,7 @@ class Training:
         )
 
     def _train(self, out: Path, score: Scoring | None) -> None:
-        plan, hardware, processes = self.given.plan, self.hardware, self.hardware.processes
+        plan, hardware, processes = self.plan, self.hardware, self.hardware.processes
         loop = Loop(Stepper(self.recipe, self.viewer), out / CHECKPOINT, self.fingerprint)
         if loop.checkpoint.exists():
             loop.resume()
@@ -162,18 +167,18 @@ class Training:
 
     @property
     def _name(self) -> str:
-        return f"{self.start.name} + {self.given.options.recipe}"
+        return f"{self.start.name} + {self.options.recipe}"
 
     def _described(self, log: Log) -> Backbone:
         classes = list(self.data.splits["train"].items.class_names)
-        earlier = [each.history for each in (self.start, self.given.teacher) if each]
+        earlier = [each.history for each in (self.start, self.teacher) if each]
         corpora = [history.pretraining for history in earlier if history.pretraining != "none"]
         benchmark = BENCHMARKS.get(self.data.benchmark or "")
         corpora.append(
             f"{len(classes):,} base classes" + (f" of {benchmark.title}" if benchmark else "")
         )
         # skd keeps the teacher's classifier, whatever the classes here.
-        relabelled = self.given.options.recipe != "skd"
+        relabelled = self.options.recipe != "skd"
         history = History(
             ", then ".join(dict.fromkeys(corpora)),
             sorted(set(classes).union(*(history.trained_classes for history in earlier))),

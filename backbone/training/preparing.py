@@ -34,7 +34,7 @@ RECIPES: dict[str, type[Recipe]] = {
     "skd": Skd,
 }
 # Options that only some recipes read. Giving one to another recipe is a mistake.
-READ_BY = {
+RECIPES_OF_OPTION = {
     "rotation_weight": ("rotation",),
     "train_head": ("episodic",),
     "teacher": ("distill", "skd"),
@@ -50,7 +50,7 @@ def check_request(source: Source, options: TrainOptions) -> None:
     """Refuse what can be refused before the images are read."""
     check_source(source)
     check_schedule(options)
-    for name, recipes in READ_BY.items():
+    for name, recipes in RECIPES_OF_OPTION.items():
         if options.recipe not in recipes and getattr(options, name) != getattr(TrainOptions, name):
             raise HeadlabError(
                 f"--{name.replace('_', '-')} belongs to --recipe {' or '.join(recipes)}, "
@@ -58,7 +58,7 @@ def check_request(source: Source, options: TrainOptions) -> None:
             )
     if options.teacher is not None:
         check_source(options.teacher)
-    elif options.recipe in READ_BY["teacher"] and is_architecture(source):
+    elif options.recipe in RECIPES_OF_OPTION["teacher"] and is_architecture(source):
         raise HeadlabError(f"The {options.recipe} recipe needs --teacher, a trained checkpoint.")
 
 
@@ -122,7 +122,7 @@ def _check_data(data: ImageSet, options: TrainOptions) -> None:
 def _teacher(
     data: ImageSet, source: Source, run: RunOptions, options: TrainOptions
 ) -> Backbone | None:
-    if options.recipe not in READ_BY["teacher"]:
+    if options.recipe not in RECIPES_OF_OPTION["teacher"]:
         return None
     teacher = load_backbone(options.teacher or source, run.image_size, data=data)
     if not {"classifier.weight", "classifier.bias"} <= set(teacher.beside):
