@@ -43,7 +43,7 @@ def survey(pictures: Sequence[Picture]) -> Survey:
 
 
 def decode_batches(
-    pictures: Sequence[Picture], geometry: Geometry, digests: Sequence[int] | None = None
+    pictures: Sequence[Picture], geometry: Geometry, digests: Sequence[int | None] = ()
 ) -> Iterator[Batch]:
     """uint8 [n, size, size, 3], a few rows at a time and in order. A failure's row is no image."""
     arguments = [(geometry, digest) for digest in digests or [None] * len(pictures)]
