@@ -31,9 +31,15 @@ class Commands(click.Group):
             raise click.ClickException(str(error) or "Out of memory.") from error
 
 
+def local_path(context: click.Context, _: click.Parameter, text: str) -> Path:
+    if "://" in text:
+        raise HeadlabError(f"--out takes a local path, and not {text}. Copy the result afterwards.")
+    return Path(text)
+
+
 def out(what: str, **settings: Any) -> Decorator:
-    kind = click.Path(path_type=Path)
-    return click.option("--out", type=kind, help=what, required=not settings, **settings)
+    settings.setdefault("required", "default" not in settings)
+    return click.option("--out", metavar="PATH", help=what, callback=local_path, **settings)
 
 
 @click.group(
@@ -201,11 +207,12 @@ def meta_train(store: str, head: str, out: Path, options: MetaTrainOptions) -> N
 @click.argument("source", metavar="STORE_OR_DATA")
 @out("The folder for the results.")
 @takes("options", LifelongOptions)
-def lifelong(source: str, out: Path, options: LifelongOptions) -> None:
+@takes("reading", DataOptions)
+def lifelong(source: str, out: Path, options: LifelongOptions, reading: DataOptions) -> None:
     """Add classes over time with Shot-Free, and score old and new."""
     from headlab.workflows.lifelong import lifelong
 
-    click.echo(lifelong(source, out, options))
+    click.echo(lifelong(source, out, options, reading))
 
 
 @main.command()

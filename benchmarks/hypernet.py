@@ -102,7 +102,7 @@ def time_step(head, base) -> tuple[float, float]:
 
 @torch.no_grad()
 def time_scoring(head, episodes) -> tuple[float, float]:
-    """Ours is the whole `evaluate`, folding included. The baseline is scaled up from two blocks."""
+    """Ours is the whole `evaluate`, folding included. The baseline is scaled up from a block."""
     ours = seconds(lambda: headlab.evaluate(head, episodes, device="cpu"), 1, False)
     plain = partial(plain_auto, head) if head.name == "auto" else plain_version(head)[0].eval()
     table = torch.from_numpy(episodes.features.embeddings)

@@ -24,6 +24,12 @@ def test_the_list_has_every_head_with_its_options(run):
     assert "C=1.0" in listed
 
 
+def test_a_url_is_not_taken_for_a_local_folder(run, store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = run("sweep-heads", store, "--head", "nn", "--out", "memory://results")
+    assert done.exit_code == 1 and "local path" in done.output and not any(tmp_path.iterdir())
+
+
 def test_features_go_from_a_file_to_a_table(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, seed in (("a", 0), ("b", 1)):

@@ -118,7 +118,4 @@ class Feat(GeneratingHead):
 
     def loss(self, network: Any, tasks: Tasks) -> Tensor:
         sizes = [shots + tasks.query.shape[1] // len(tasks.shots) for shots in tasks.shots]
-        auxiliary = network.auxiliary_loss(*tasks[:4], sizes)
-        return auxiliary + functional.cross_entropy(
-            self.logits(network, tasks).mT, tasks.query_labels
-        )
+        return network.auxiliary_loss(*tasks[:4], sizes) + super().loss(network, tasks)

@@ -84,10 +84,7 @@ class LearnedHead(Head):
 
     def loss(self, network: nn.Module, tasks: Tasks) -> Tensor:
         logits = self.logits(network, tasks).float()
-        loss = functional.cross_entropy(logits.flatten(0, 1), tasks.query_labels.flatten())
-        if auxiliary := getattr(network, "auxiliary_loss", None):
-            loss = loss + auxiliary(tasks.support, tasks.labels, tasks.query, tasks.query_labels)
-        return loss
+        return functional.cross_entropy(logits.flatten(0, 1), tasks.query_labels.flatten())
 
     def check(self, episodes: Episodes) -> None:
         features, probe = episodes.features, copy.copy(self)

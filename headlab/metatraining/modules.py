@@ -56,6 +56,10 @@ class ModuleHead(LearnedHead):
         else:
             self.build_network(self.setting.dim, 0)
 
+    def loss(self, network: nn.Module, tasks: Tasks) -> Tensor:
+        loss, auxiliary = super().loss(network, tasks), getattr(network, "auxiliary_loss", None)
+        return loss + auxiliary(*tasks[:4]) if auxiliary else loss
+
     def logits(self, network: nn.Module, tasks: Tasks) -> Tensor:
         expected = [*tasks.query_labels.shape, tasks.classes.shape[1]]
         logits = super().logits(network, tasks)
