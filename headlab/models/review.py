@@ -12,7 +12,7 @@ from headlab.models.folds import members
 from headlab.models.learning import Learned
 
 MISLABELLED, DUPLICATED = "mislabelled", "duplicated"
-SUSPICIOUS_ODDS = 30  # for another class against a held-out photo's own label
+SUSPICIOUS_ODDS = 20  # for another class against a held-out photo's own label
 SHOWN = 10
 
 
