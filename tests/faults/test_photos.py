@@ -222,7 +222,7 @@ def test_a_model_that_is_refitted_while_it_is_opened_is_opened_again(copies, tmp
 def test_damage_to_any_file_changes_no_answer_unnoticed(head, copies, answers):
     data, model = copies
     fit(data, model, FitOptions(head=head))
-    expected, chance, refusals = answers(model), random.Random(0), 0
+    expected, chance, noticed = answers(model), random.Random(0), set()
     for path, content in contents(model).items():
         if (head == "nn") != (".zarr" in str(path)):  # a linear head never opens the store
             continue
@@ -232,9 +232,10 @@ def test_damage_to_any_file_changes_no_answer_unnoticed(head, copies, answers):
             try:
                 assert answers(model) == expected, path
             except HeadlabError:
-                refusals += 1
+                noticed.add(path)
         path.write_bytes(content)
-    assert refusals > 30
+    needed = ["*/test/embeddings/c/0/0/0"] if head == "nn" else ["*.json", "head-*", "network-*/*"]
+    assert noticed >= {path for pattern in needed for path in model.glob(pattern)} != set()
 
 
 @pytest.mark.parametrize(
