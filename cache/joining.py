@@ -11,6 +11,7 @@ from cache.errors import HeadlabError, listing
 from cache.filling import fill, say_contents
 from cache.fingerprints import fingerprint
 from cache.layout import Block, Items, Provenance
+from cache.pairing import require_same_images, row_ids
 from cache.progress import say
 from cache.spilling import gather
 from cache.store import Store
@@ -37,6 +38,9 @@ def join_stores(stores: Sequence[str], out: Path, overwrite: bool = False) -> No
         orders[name] = [
             _order(each, items[0], store, name) for each, store in zip(items, opened, strict=True)
         ]
+        if all(each.ids == row_ids(name, len(each)) for each in items):
+            for other in opened[1:]:
+                require_same_images(opened[0], other, name, items[0].labels)
         splits[name] = replace(items[0], groups=_groups(items, orders[name], name))
     views, dim = min(store.views for store in opened), sum(store.dim for store in opened)
     with writing(

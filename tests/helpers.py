@@ -29,7 +29,7 @@ def write_store(path, classes=None, views=3, seed=0, provenance=None, overwrite=
     raw, splits = {}, {}
     for number, (split, count) in enumerate(classes.items()):
         raw[split], labels = clusters(count, views=views, seed=10 * seed + number, **shape)
-        ids = [f"{split}/{row}" for row in range(len(labels))]
+        ids = [f"{split}/{row}.png" for row in range(len(labels))]
         splits[split] = Items(ids, labels, [f"{split}-{label}" for label in range(count)])
     origin = Provenance("clusters", "made-up", fingerprint(raw), **(provenance or {}))
     dim = next(iter(raw.values())).shape[-1]

@@ -32,9 +32,9 @@ def test_a_url_is_not_taken_for_a_local_folder(run, store, tmp_path, monkeypatch
 
 def test_features_go_from_a_file_to_a_table(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, seed in (("a", 0), ("b", 1)):
-        raw, labels = clusters(seed=seed)
-        np.savez(f"{name}.npz", features=raw[0], labels=labels)
+    views, labels = clusters(views=2)
+    for name, features in zip("ba", views, strict=True):
+        np.savez(f"{name}.npz", features=features, labels=labels)
         assert run("import-features", f"{name}.npz", "--out", f"{name}.zarr").exit_code == 0
     assert run("join", "a.zarr", "b.zarr", "--out", "both.zarr").exit_code == 0
 
@@ -57,7 +57,7 @@ def test_features_go_from_a_file_to_a_table(run, tmp_path, monkeypatch):
     alone, joined = (
         float(row["accuracy"]) for row in csv.DictReader((tmp_path / "r/results.csv").open())
     )
-    episodes = headlab.sample_episodes(headlab.Features(raw, labels), episodes=200)
+    episodes = headlab.sample_episodes(headlab.Features(views[1], labels), episodes=200)
     assert alone == pytest.approx(headlab.evaluate("lr", episodes).accuracy, abs=1e-3)
     assert joined > alone and f"{joined:.2f}" in done.output
 

@@ -13,6 +13,7 @@ from cache.errors import HeadlabError, listing
 from cache.importing.readers import Columns
 from cache.labelling import number_items
 from cache.layout import SPLITS, Items, blocks_of, normalise
+from cache.pairing import row_ids
 from cache.pickles import as_text
 from cache.splits import require_split
 
@@ -52,7 +53,7 @@ def parts_of(
     for name in sorted(set(meaning.values())):
         rows = [row for row, text in enumerate(spelt) if meaning[text] == name]
         own = {key: [values[row] for row in rows] for key, values in texts.items()}
-        ids = own.get("ids") or [f"{name}/{row}" for row in range(len(rows))]
+        ids = own.get("ids") or row_ids(name, len(rows))
         if twice := repeated(ids):
             raise HeadlabError(f"{path} repeats the ids {listing(map(repr, twice))}.")
         items = number_items(ids, own["labels"], own.get("groups", ()))

@@ -73,3 +73,15 @@ def test_groups_are_kept_from_whichever_store_has_them_and_must_agree(tmp_path):
 def test_a_join_needs_two_stores(store, tmp_path):
     with pytest.raises(HeadlabError, match="at least two"):
         join_stores([store], tmp_path / "out")
+
+
+def test_imports_without_ids_are_joined_only_in_one_order(tmp_path):
+    random, stores = np.random.default_rng(1), {}
+    other = np.tanh(X @ random.normal(size=(6, 9))) + random.normal(size=(len(X), 9))
+    for name, features in {"first": X, "alike": other, "shuffled": np.roll(other, 7, 0)}.items():
+        np.savez(tmp_path / f"{name}.npz", features=features, labels=IDS % 7)
+        stores[name] = tmp_path / name
+        import_features([f"{stores[name]}.npz"], stores[name], ImportOptions())
+    join_stores([stores["first"], stores["alike"]], tmp_path / "out")
+    with pytest.raises(HeadlabError, match="not seem to be the same images"):
+        join_stores([stores["first"], stores["shuffled"]], tmp_path / "refused")
