@@ -33,7 +33,7 @@ def test_a_url_is_not_taken_for_a_local_folder(run, store, tmp_path, monkeypatch
 def test_features_go_from_a_file_to_a_table(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     views, labels = clusters(views=2)
-    for name, features in zip("ba", views, strict=True):
+    for name, features in zip("ab", views, strict=True):
         np.savez(f"{name}.npz", features=features, labels=labels)
         assert run("import-features", f"{name}.npz", "--out", f"{name}.zarr").exit_code == 0
     assert run("join", "a.zarr", "b.zarr", "--out", "both.zarr").exit_code == 0
