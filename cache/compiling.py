@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,10 @@ def kernel(function: Callable[..., Any]) -> Any:
     """
     # Numba's cache misses edits to callees in other files, but its file names follow this name.
     function.__qualname__ += "_" + _folder_digest(Path(inspect.getfile(function)).parent)
-    return numba.njit(cache=True, nogil=True, **SETTINGS)(function)
+    compiled = numba.njit(nogil=True, **SETTINGS)(function)
+    with suppress(RuntimeError):  # no folder can be written, as in many containers
+        compiled.enable_caching()
+    return compiled
 
 
 def subroutine(function: Callable[..., Any]) -> Any:

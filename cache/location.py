@@ -11,7 +11,7 @@ class Location:
     def __init__(self, name: str) -> None:
         self.is_local = "://" not in name
         # Zarr and fsspec would read a "::" in a path's text as a chain of URLs.
-        self.source: Any = Path(name).resolve() if self.is_local else name
+        self.source: Any = Path(name).resolve() if self.is_local else name.rstrip("/")
 
     def open(self, key: str) -> BinaryIO:
         if self.is_local:

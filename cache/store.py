@@ -37,7 +37,7 @@ class Store:
             if self.description["fingerprint"] != store_fingerprint(self.description):
                 raise ValueError("it does not match its fingerprint")
             self.provenance = Provenance(**self.description["provenance"])
-        if self.description["state"] != "finished" and not unfinished:
+        if self.description.get("state") != "finished" and not unfinished:
             raise HeadlabError(
                 f"The store {self.name} is unfinished. To resume, run the command that began it."
             )

@@ -76,8 +76,8 @@ def writing(
                 f"The store {folder} was made with different {listing(_changes(found, wanted))}. "
                 "Give another --out, or --overwrite to replace it."
             )
-        resumed = found is not None and not stale and found["state"] != "new"
-        if resumed and found["state"] == "finished" and _is_whole(folder):  # type: ignore[index]
+        resumed = found is not None and not stale and found.get("state") != "new"
+        if resumed and _is_whole(folder):
             say(f"The store {folder} is up to date.")
             yield []
             return

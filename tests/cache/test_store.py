@@ -2,6 +2,7 @@ import errno
 import json
 import shutil
 import threading
+from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -229,11 +230,16 @@ def test_a_failing_server_is_told_apart_from_damage(file, status, message, store
         def do_GET(self):
             self.send_error(status) if file in self.path else super().do_GET()
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Failing, directory=store.parent)) as server:
+    with serving(Failing, store) as url, pytest.raises(HeadlabError, match=message):
+        headlab.load(url)
+
+
+@contextmanager
+def serving(handler, store):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(handler, directory=store.parent)) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            with pytest.raises(HeadlabError, match=message):
-                headlab.load(f"http://127.0.0.1:{server.server_port}/{store.name}")
+            yield f"http://127.0.0.1:{server.server_port}/{store.name}"
         finally:
             server.shutdown()
 
@@ -242,3 +248,34 @@ def test_a_url_whose_package_is_missing_says_what_to_install():
     fsspec.register_implementation("absent", "absentfs.Files", True, errtxt="Install absentfs")
     with pytest.raises(HeadlabError, match="Install absentfs"):
         Store("absent://bucket/a.zarr")
+
+
+def test_a_url_may_end_in_a_slash(store):
+    class Strict(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(404) if "//" in self.path else super().do_GET()
+
+    with serving(Strict, store) as url:
+        assert len(headlab.load(f"{url}/")) == 300
+
+
+def test_a_store_that_has_lost_its_state_is_refused_and_then_repaired(original, copy):
+    root = copy / "zarr.json"
+    root.write_text(root.read_text().replace('"state"', '"stase"'))
+    with pytest.raises(HeadlabError, match="unfinished"):
+        Store(copy)
+    write_store(copy, **TWO_BLOCKS)
+    assert contents(copy) == contents(original)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_labels_are_checked_in_a_store_without_the_optional_classes(original, copy, damage):
+    root = json.loads((copy / "zarr.json").read_text())
+    del root["attributes"]["classes"]
+    (copy / "zarr.json").write_text(json.dumps(root))
+    np.testing.assert_equal(Store(copy).labels("test"), Store(original).labels("test"))
+    DAMAGE[damage](copy / "test/labels/c/0")
+    with pytest.raises(HeadlabError, match="damaged in the labels"):
+        headlab.load(copy)
+    write_store(copy, **TWO_BLOCKS)
+    assert contents(copy) == contents(original)
