@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,7 +20,7 @@ CALLING = ("batched", "torch")
 
 
 def declare(**traits: Any) -> Callable[[T], T]:
-    """Say what a function, classifier or module is: any of `Head`'s traits that apply to it.
+    """Say what a head of any kind is: any of `Head`'s traits that apply to it.
 
     For a function, `batched=True` asks for [B, ...] arrays, and `torch=True` for tensors.
     """
@@ -28,10 +29,23 @@ def declare(**traits: Any) -> Callable[[T], T]:
             raise unknown("trait", trait, TRAITS + CALLING)
 
     def mark(thing: T) -> T:
-        thing.headlab_traits = getattr(thing, "headlab_traits", {}) | traits  # type: ignore[attr-defined]
+        if not issubclass(thing if isinstance(thing, type) else type(thing), Head):
+            thing.headlab_traits = _traits_of(thing) | traits  # type: ignore[attr-defined]
+            return thing
+        if traits.keys() & set(CALLING):
+            raise HeadlabError(
+                "batched and torch are for functions. A Head is always given a batch."
+            )
+        for trait, value in traits.items():
+            setattr(thing, trait, value)
         return thing
 
     return mark
+
+
+def _traits_of(thing: Any) -> dict[str, Any]:
+    inherited = _traits_of(thing.func) if isinstance(thing, partial) else {}
+    return inherited | getattr(thing, "headlab_traits", {})
 
 
 class FunctionHead(Head):
@@ -73,7 +87,7 @@ def adapt(thing: Any, options: Mapping[str, Any]) -> Head:
             return _subclass(kind, {} if thing is kind else thing.options, options)
         return thing
     values = {key: parse_scalar(v) if isinstance(v, str) else v for key, v in options.items()}
-    traits = dict(getattr(thing, "headlab_traits", {}))
+    traits = _traits_of(thing)
     calling = {key: traits.pop(key) for key in CALLING if key in traits}
     head: Head
     if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].nn.Module):

@@ -62,7 +62,8 @@ def expand(text: str) -> list[Spec]:
         values = [value.strip() for value in listed.split(",")]
         if not key or not all(values):
             raise HeadlabError(f"In the SPEC {text!r}, {part!r} is not key=value or key=a,b,c.")
-        if key in grid or len(set(values)) < len(values):
+        keys = {known.replace("-", "_") for known in (*grid, key)}
+        if len(keys) == len(grid) or len(set(values)) < len(values):
             raise HeadlabError(f"The SPEC {text!r} gives {key}, or one of its values, twice.")
         grid[key] = values
     if (cells := math.prod(map(len, grid.values()))) > MAX_GRID:

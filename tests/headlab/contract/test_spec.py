@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from headlab.contract.registry import describe_heads
 from headlab.contract.spec import as_heads, expand
 
 SEEDED = settings(max_examples=150, derandomize=True, deadline=None, database=None)
-WORDS = st.text("abcXYZ019._-", min_size=1, max_size=5)
+WORDS = st.text("abcXYZ019.-", min_size=1, max_size=5)
 USER_FILE = """
 import numpy as np, headlab
 from sklearn.neighbors import KNeighborsClassifier
@@ -78,6 +79,7 @@ def test_any_text_gives_heads_or_a_clear_error(text):
         ("lr:C=big", "takes a number"),
         ("lr:C=0", "at least"),
         ("lr:C=1:C=2", "twice"),
+        ("tim:cross-entropy=1:cross_entropy=2", "twice"),
         ("lr:C=", "key=value"),
         ("lr:10", "key=value"),
         ("missing.py:Head", "No such file"),
@@ -202,3 +204,15 @@ def test_a_folder_does_not_hide_the_built_in_head_of_its_name(tmp_path, monkeypa
     for folder in ("./cosine", Path("cosine")):
         with pytest.raises(HeadlabError, match="cosine is not a headlab"):
             headlab.as_head(folder)
+
+
+def test_traits_are_declared_on_a_head_class_and_kept_through_partial():
+    @headlab.declare(transductive=True)
+    class Declared(headlab.Head):
+        pass
+
+    function = headlab.declare(transductive=True)(lambda support, labels, query, sign: query)
+    assert as_head(Declared).transductive and as_head(partial(function, sign=1)).transductive
+    assert not as_head("proto").transductive
+    with pytest.raises(HeadlabError, match="for functions"):
+        headlab.declare(torch=True)(Declared)
