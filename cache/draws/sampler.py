@@ -136,6 +136,19 @@ class Sampler:
         if done < stop - start and not (self.shape.disjoint and done):
             raise HeadlabError(
                 "No episode of this size keeps every group on one side of support and query. "
-                "Ask for fewer ways, shots or queries."
+                + "Rows with one id are a group, and ids are row numbers unless you give them. "
+                * (self.query_pool is not self.pool)
+                + "Ask for fewer ways, shots or queries."
             )
         return drawn.select(slice(done))
+
+    def straddles(self, drawn: Draw) -> bool:
+        """Whether a group gives both support and queries to one of these episodes."""
+        if not self._groups:
+            return False
+        firsts = self._groups * np.arange(len(drawn.ways))[:, None]
+        support, query = (
+            (firsts + pool.groups[rows])[rows >= 0]
+            for pool, rows in ((self.pool, drawn.support), (self.query_pool, drawn.query))
+        )
+        return bool(np.isin(query, support).any())

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cache.draws.sampler import Draw
-from cache.errors import HeadlabError
+from cache.errors import HeadlabError, listing
+from cache.layout import normalise
 from headlab.episodes.table import Change, Table
 from headlab.kernels import products
 from headlab.kernels.buffers import as_rows, pad, padded
@@ -45,13 +46,32 @@ class Batch:
 
     @classmethod
     def of(cls, support: np.ndarray, labels: np.ndarray, query: np.ndarray) -> "Batch":
-        """From unit-length `support` [B, S, d], `labels` [B, S] from 0, and `query` [B, Q, d]."""
-        (supports, rows), (queries, query_rows) = as_rows(support), as_rows(query)
+        """From `support` [B, S, d], `labels` [B, S] from 0, and `query` [B, Q, d].
+
+        Rows are normalised, and all is checked here, since the kernels check nothing.
+        """
+        support, labels, query = map(np.asarray, (support, labels, query))
+        fits = support.shape[:2] == labels.shape and support.shape[::2] == query.shape[::2]
+        if not (support.ndim == query.ndim == 3 and fits and support.size and query.size):
+            raise HeadlabError(
+                "Expected support [B, S, d], labels [B, S] and queries [B, Q, d], but got "
+                f"{listing(list(array.shape) for array in (support, labels, query))}."
+            )
         order = np.argsort(labels, axis=1, kind="stable")
-        rows, labels = (np.take_along_axis(array, order, 1) for array in (rows, labels))
-        ways = int(labels.max()) + 1
+        labels = np.take_along_axis(labels, order, 1)
+        ways = len(np.unique(labels))
+        if ways < 2 or not all(np.array_equal(np.unique(one), range(ways)) for one in labels):
+            raise HeadlabError(
+                "Each episode's labels must be 0, 1, ..., ways - 1, with none left out."
+            )
+        (supports, rows), (queries, query_rows) = as_rows(support), as_rows(query)
         return cls(
-            Table.of(supports[None]), rows, labels, Table.of(queries[None]), query_rows, ways
+            Table.of(*normalise(supports[None], "The support")),
+            np.take_along_axis(rows, order, 1),
+            labels,
+            Table.of(*normalise(queries[None], "The query array")),
+            query_rows,
+            ways,
         )
 
     def __len__(self) -> int:

@@ -70,7 +70,7 @@ class Features:
                 groups = group_numbers(groups.astype(str).tolist(), self.ids)
         self.groups: np.ndarray | None = None if groups is None else groups.astype(np.int64)
         for other in (base, validation):
-            if other is not None and other.dim != self.dim:
+            if other is not None and as_features(other).dim != self.dim:
                 raise HeadlabError(
                     f"The base or validation features have {other.dim} dimensions, "
                     f"and these {self.dim}."
@@ -170,6 +170,15 @@ class Features:
         if self.store is None or split not in self.store.splits:
             return None
         return Features.from_store(self.store, split, self.allow_seen)
+
+
+def as_features(given: Any) -> Features:
+    if not isinstance(given, Features):
+        raise HeadlabError(
+            f"Expected Features, but got {type(given).__name__}. "
+            "Use headlab.load(store) or headlab.Features(array, labels)."
+        )
+    return given
 
 
 def _number(values: Any, what: str) -> tuple[np.ndarray, np.ndarray]:

@@ -46,7 +46,8 @@ def _shape(features: Features, protocol: Protocol) -> Shape:
     if shape.max_ways + shape.open_ways > classes:
         raise HeadlabError(
             f"An episode needs {shape.max_ways + shape.open_ways} classes, but {features.name} "
-            f"has {classes}. Ask for at most {classes} ways."
+            f"has {classes}. Ask for at most {classes} ways"
+            + (", the open ones included." if shape.open_ways else ".")
         )
     rows = shape.supports + shape.query_rows
     if rows > MAX_EPISODE_ROWS or rows * shape.max_ways > MAX_EPISODE_SCORES:

@@ -12,7 +12,7 @@ from cache.errors import HeadlabError
 from cache.fingerprints import fingerprint
 from cache.options import Option, build
 from cache.progress import say
-from headlab.episodes.features import Features
+from headlab.episodes.features import Features, as_features
 from headlab.episodes.pools import make_sampler
 from headlab.episodes.protocol import MAX_EPISODES, Protocol
 from headlab.threads import in_threads, thread_count
@@ -32,16 +32,16 @@ class Episodes:
         query_features: Features | None = None,
         drawn: Draw | None = None,
     ) -> None:
-        self.features, self.protocol = features, protocol
-        self.query_features = features if query_features is None else query_features
+        self.features, self.protocol = as_features(features), protocol
+        self.query_features = features if query_features is None else as_features(query_features)
         self.seed = Option("seed", int, 0, least=0, most=2**63 - 1).convert(seed)
         self._count = Option("episodes", int, 0, least=1, most=MAX_EPISODES).convert(count)
-        self._sampler = make_sampler(features, self.query_features, protocol, self.seed)
-        self.shape = self._sampler.shape
+        self.sampler = make_sampler(features, self.query_features, protocol, self.seed)
+        self.shape = self.sampler.shape
         self._drawn = drawn
         if protocol.disjoint and drawn is None:
             fitting = len(self.query_features) // (self.shape.ways * self.shape.queries)
-            self._drawn = self._sampler.draw(0, min(self._count, fitting))
+            self._drawn = self.sampler.draw(0, min(self._count, fitting))
             if len(self._drawn.ways) < self._count:
                 self._count = len(self._drawn.ways)
                 say(
@@ -62,17 +62,17 @@ class Episodes:
         """The row numbers of episodes `start` to `stop` - 1."""
         if self._drawn is not None:
             return self._drawn.select(slice(start, stop))
-        return self._sampler.draw(start, min(stop, len(self)))
+        return self.sampler.draw(start, min(stop, len(self)))
 
     @cached_property
     def whole(self) -> Draw:
-        if self._drawn is not None:
-            return self._drawn
+        if self._drawn is not None:  # a copy, since the kernels trust the rows that they are given
+            return Draw._make(array.copy() for array in self._drawn)
         whole = Draw.blank(self.shape, len(self))
 
         def fill(start: int) -> None:
             stop = min(start + EPISODES_AT_ONCE, len(self))
-            self._sampler.draw(start, stop, out=whole.select(slice(start, stop)))
+            self.sampler.draw(start, stop, out=whole.select(slice(start, stop)))
 
         list(in_threads(fill, range(0, len(self), EPISODES_AT_ONCE), thread_count()))
         return whole
@@ -137,10 +137,5 @@ def sample_episodes(
 
     Episode k depends on the labels, the protocol, the seed and k alone.
     """
-    if not isinstance(features, Features):
-        raise HeadlabError(
-            f"Expected Features, but got {type(features).__name__}. "
-            "Use headlab.load(store) or headlab.Features(array, labels)."
-        )
     fields = {"ways": ways, "shots": shots, "queries": queries} | protocol
     return Episodes(features, build(Protocol, fields, "protocol"), episodes, seed, query_features)

@@ -2,8 +2,7 @@
 
 import json
 import os
-import zipfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from cache.errors import HeadlabError, listing
 from cache.files import check_format, replacing
 from cache.fingerprints import fingerprint
 from cache.options import build
-from headlab.episodes.features import Features
+from headlab.episodes.features import Features, as_features
 from headlab.episodes.protocol import Protocol
 from headlab.episodes.sampling import Episodes
 
@@ -45,7 +44,8 @@ def load_episodes(
 ) -> Episodes:
     """The saved episodes, on features of the same images in any order."""
     header, arrays = _read(path)
-    queried = features if query_features is None else query_features
+    features = as_features(features)
+    queried = features if query_features is None else as_features(query_features)
     names = arrays["class_names"]
     for side, source in (("support", features), ("query", queried)):
         used, labels = arrays[side], arrays[f"{side}_labels"]
@@ -63,7 +63,15 @@ def load_episodes(
     )
     drawn = Draw._make(arrays[field] for field in Draw._fields)
     protocol = build(Protocol, header["protocol"])
-    return Episodes(features, protocol, len(drawn.ways), header["seed"], query_features, drawn)
+    if protocol.ways == "all" and drawn.classes.shape[1] < len(features.class_names):
+        protocol = replace(protocol, ways=int(drawn.ways[0]))
+    episodes = Episodes(features, protocol, len(drawn.ways), header["seed"], query_features, drawn)
+    if episodes.sampler.straddles(drawn):
+        raise HeadlabError(
+            f"The episodes of {path} were drawn without the groups of {features.name}, and take "
+            "support and queries from one group. Draw them again."
+        )
+    return episodes
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -71,7 +79,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, np.nd
         with np.load(path) as file:
             arrays = dict(file)
         header = json.loads(arrays.pop("header").item())
-    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+    except Exception as error:  # NumPy, zipfile and zlib each have errors of their own
         raise HeadlabError(f"{path} is not a readable {FORMAT} ({error}).") from None
     check_format(header, path, FORMAT, FORMAT_VERSION)
     if header["fingerprint"] != fingerprint(arrays):

@@ -18,7 +18,8 @@ from headlab.kernels.tally import tally
 from headlab.threads import in_threads, thread_count
 
 # Blocks are a power of two up to this. A range that starts on a multiple of it is thus cut into
-# the same blocks as the whole run, and gives the same numbers even where rounding follows a block.
+# the same blocks as the whole run, and gives the same numbers even where rounding follows a block,
+# as torch's does. Heads that run in threads get smaller blocks in a short run, so theirs must not.
 MAX_BLOCK = 1024
 
 

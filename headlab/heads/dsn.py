@@ -29,6 +29,13 @@ class DeepSubspaces(Head):
     def scores(self, batch: Batch) -> np.ndarray:
         table, shots = batch.support_table, np.diff(batch.bounds)
         self._check_shots(shots.min(), shots.max(), table.views, table.dim)
+        # Frames of unequal size would be padded alike, and a product's rounding follows its size.
+        lone = (shots == 1).sum(1)
+        if lone.min() < lone.max():
+            scores = np.empty((len(batch), batch.queries, batch.ways), np.float32)
+            for count in np.unique(lone):
+                scores[lone == count] = self.scores(batch.select(lone == count))
+            return scores
         spare = table.padded_augmented(1)[0] if shots.min() == 1 else table.padded
         axes, squares, slots = frames(table.padded, spare, batch.support_rows, batch.bounds)
         return batch.as_scores(closeness(batch.project(axes), squares, slots))

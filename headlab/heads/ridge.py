@@ -15,7 +15,7 @@ from headlab.episodes.batch import Batch, batches_of
 from headlab.episodes.features import Features
 from headlab.episodes.sampling import sample_episodes
 from headlab.kernels.buffers import as_rows, pad
-from headlab.kernels.products import blend
+from headlab.kernels.products import blend, gather
 
 SCALES = np.geomspace(1, 1000, 31, dtype=np.float32)
 TRIAL_QUERIES = 2000
@@ -80,7 +80,7 @@ class Ridge(FittedHead, LinearHead):
         shots = np.diff(batch.bounds)[..., None]
         sums = np.concatenate([shots * batch.means[0][..., : batch.dim], shots], axis=2)
         mean = sums.sum(1, keepdims=True) / batch.supports
-        spread = batch.support
+        spread = gather(batch.support_table.padded, batch.support_rows)[..., : batch.dim]
         spread -= mean[..., :-1].astype(np.float32)
         products = batch.supports * mean.mT * mean
         products[:, :-1, :-1] += spread.mT @ spread

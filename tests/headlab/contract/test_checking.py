@@ -166,3 +166,7 @@ def test_a_head_of_fixed_width_is_told_to_bring_its_own_episodes(store):
         check_head(fixed)
     with pytest.raises(headlab.HeadlabError, match="sample_episodes, but got Features"):
         check_head(fixed, headlab.load(store))
+
+
+def test_ridge_keeps_the_contract_with_more_support_than_dimensions(store):
+    assert check_head("ridge", headlab.sample_episodes(headlab.load(store), shots=8)) is None

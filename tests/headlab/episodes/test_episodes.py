@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -129,3 +131,59 @@ def test_a_named_group_stays_on_one_side_of_two_sets_of_features():
     queried = Features(RAW[:, later], NAMES[later], ids=frames, groups=videos[later])
     drawn = sample_episodes(support, shots=2, queries=8, episodes=50, query_features=queried)
     assert not (videos[drawn.support][..., None] == videos[later][drawn.query][:, None]).any()
+
+
+def test_saved_episodes_are_refused_where_they_straddle_a_group(tmp_path):
+    grouped, path = Features(RAW, NAMES, groups=np.arange(len(NAMES)) // 2), tmp_path / "a.npz"
+    sample_episodes(grouped, episodes=20, max_shots=2).save(path)
+    assert len(load_episodes(path, grouped)) == 20
+    sample_episodes(Features(RAW, NAMES), episodes=20).save(path)
+    with pytest.raises(HeadlabError, match="support and queries from one group"):
+        load_episodes(path, grouped)
+
+
+def test_saved_episodes_of_all_classes_keep_their_ways_among_more_classes(tmp_path):
+    few = Features(RAW[:, :80], NAMES[:80])
+    sample_episodes(few, "all", episodes=3).save(path := tmp_path / "a.npz")
+    assert load_episodes(path, few).protocol.ways == "all"
+    replayed = load_episodes(path, Features(RAW, NAMES))
+    assert replayed.protocol.ways == 4
+    assert headlab.evaluate("proto", replayed).predictions.shape == replayed.query.shape
+
+
+def test_a_flipped_bit_in_saved_episodes_changes_nothing_or_is_refused(tmp_path):
+    episodes = sample_episodes(features := Features(RAW, NAMES), episodes=2)
+    episodes.save(path := tmp_path / "a.npz")
+    saved = path.read_bytes()
+    for place in range(0, len(saved), 29):
+        path.write_bytes(
+            saved[:place] + bytes([saved[place] ^ 1 << place % 8]) + saved[place + 1 :]
+        )
+        with suppress(HeadlabError):
+            np.testing.assert_equal(load_episodes(path, features).whole, episodes.whole)
+
+
+@pytest.mark.parametrize("disjoint", [False, True])
+def test_changing_the_arrays_of_episodes_changes_no_score(disjoint):
+    episodes = sample_episodes(Features(RAW, NAMES), queries=3, episodes=4, disjoint=disjoint)
+    before = headlab.evaluate("proto", episodes).per_episode
+    episodes.support[:], episodes.query_labels[:] = 0, 0
+    np.testing.assert_array_equal(headlab.evaluate("proto", episodes).per_episode, before)
+
+
+def test_an_array_in_place_of_features_is_named_as_the_mistake(tmp_path):
+    features = Features(RAW, NAMES)
+    sample_episodes(features, episodes=2).save(path := tmp_path / "a.npz")
+    for mistake in (
+        lambda: sample_episodes(RAW),
+        lambda: sample_episodes(features, query_features=RAW),
+        lambda: Features(RAW, NAMES, base=RAW),
+        lambda: load_episodes(path, RAW),
+    ):
+        with pytest.raises(HeadlabError, match="Expected Features, but got ndarray"):
+            mistake()
+
+
+def test_rows_that_only_share_a_default_id_are_named_as_the_cause():
+    with pytest.raises(HeadlabError, match="ids are row numbers unless you give them"):
+        sample_episodes(Features(RAW, NAMES), queries=20, query_features=Features(-RAW, NAMES))

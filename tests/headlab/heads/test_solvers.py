@@ -1,10 +1,11 @@
-"""`lr` and `svm` against scikit-learn, and the nearest-mean heads against NumPy."""
+"""The solvers against scikit-learn, and the nearest-mean heads against NumPy."""
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import log_softmax
+from sklearn.linear_model import Ridge
 
 import headlab
 from benchmarks.references import agreement, tight
@@ -87,6 +88,48 @@ def test_svm_reaches_the_optimum_on_awkward_supports(task):
     slack = c * len(rows) * 3e-4  # each margin is met to the solver's tolerance
     optimum = objective(fitted.coef_[0], fitted.intercept_[0])
     assert objective(normals[0, 0], intercepts[0, 0]) <= optimum * (1 + 1e-3) + slack
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(awkward_tasks())
+def test_ridge_reaches_the_optimum_on_awkward_supports(task):
+    rows, labels, c = task
+    penalty, batch = (
+        np.clip(1 / c, 1e-3, 1e3),
+        headlab.Batch.of(rows[None], labels[None], rows[None]),
+    )
+    scores = headlab.as_head("ridge", penalty=penalty, scale=1).scores(batch)[0]
+    wide, targets = np.c_[rows, np.ones(len(rows))], np.eye(batch.ways)[labels]
+    expected = Ridge(penalty, fit_intercept=False).fit(wide, targets).predict(wide)
+    np.testing.assert_allclose(scores, expected, atol=2e-3)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(awkward_tasks())
+def test_metaoptnet_reaches_the_optimum_on_awkward_supports(task):
+    rows, labels, c = task
+    c = min(c, 3)  # the default; far above it, near-duplicates of two classes give an error
+    batch = headlab.Batch.of(rows[None], labels[None], rows[None])
+    shares = headlab.as_head("metaoptnet", C=c)._shares(batch)[0, :, : len(rows)].astype(np.float64)
+    weights, truth = shares @ rows, np.eye(batch.ways)[labels]
+    scores, square = rows @ weights.T, np.square(weights).sum() / 2
+    primal = square + c * ((scores + 1 - truth).max(1) - (scores * truth).sum(1)).sum()
+    dual = (shares.T * truth).sum() - square  # no weights do better, so the gap bounds our error
+    assert abs(primal - dual) <= 3e-4 * c * len(rows)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(awkward_tasks(), st.sampled_from(["svm:C=1e6", "metaoptnet:C=1e4", "lda:shrinkage=1e-3"]))
+def test_the_end_of_an_option_s_range_gives_finite_scores_or_says_to_lower_it(task, spec):
+    rows, labels, _ = task
+    try:
+        scores = headlab.as_head(spec).scores(
+            headlab.Batch.of(rows[None], labels[None], rows[None])
+        )
+    except headlab.HeadlabError as error:
+        assert "Lower C" in str(error)
+    else:
+        assert np.isfinite(scores).all()
 
 
 def test_lr_converges_where_nothing_tells_the_classes_apart():

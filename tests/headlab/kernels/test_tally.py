@@ -32,3 +32,19 @@ def test_only_a_score_of_minus_infinity_beside_a_finite_one_is_sound(kind):
     pairs = [[-np.inf, 0], [np.nan, 0], [0, np.nan], [np.inf, 0], [-np.inf, -np.inf]]
     accuracy = tally(np.array(pairs, kind)[:, None], np.ones((5, 1))).accuracy
     np.testing.assert_array_equal(accuracy, [100, *[np.nan] * 4])
+
+
+def test_scores_are_read_rightly_however_they_lie_in_memory():
+    random = np.random.default_rng(0)
+    wide, labels = random.normal(size=(6, 8, 42)).astype("f4"), random.integers(4, size=(3, 21))
+    unaligned = np.frombuffer(bytearray(b"\0" + wide.tobytes()), "f4", offset=1).reshape(wide.shape)
+    part = np.s_[:3, :4, :21]
+    for by_class in (
+        wide[::-2, ::-2, :21],
+        wide[:3, :4, ::-2],
+        np.asfortranarray(wide[part]),
+        np.broadcast_to(wide[0, :4, :21], (3, 4, 21)),
+        unaligned[part],
+        wide[part].astype(">f4"),
+    ):
+        np.testing.assert_array_equal(tally(by_class.mT, labels).predictions, by_class.argmax(1))
