@@ -31,19 +31,24 @@ class BlockWriter:
         self.write_normalised(block, unit, norms)
 
     def write_normalised(self, block: Block, unit: np.ndarray, norms: np.ndarray) -> None:
-        group: Any = zarr.open_group(self.path / block.split, mode="r+")
-        embeddings = group["embeddings"]
-        expected = (embeddings.shape[0], block.stop - block.start, embeddings.shape[2])
+        description = read_description(str(self.path))
+        expected = (description["views"], block.stop - block.start, description["dim"])
         if unit.shape != expected:
             raise HeadlabError(f"Expected embeddings of shape {expected}, but got {unit.shape}.")
-        # Zarr reads an edge chunk before writing to it, which fails if that chunk is damaged.
-        chunks = [f"embeddings/c/{view}/{block.number}/0" for view in range(len(unit))]
-        for chunk in (*chunks, f"norms/c/0/{block.number}"):
-            (self.path / block.split / chunk).unlink(missing_ok=True)
-        embeddings[:, block.rows] = unit
-        group["norms"][:, block.rows] = norms
+        rows = min(description["splits"][block.split]["items"], BLOCK_ITEMS)
+        padding, folder = (0, rows - expected[1]), self.path / block.split
+        for view, values in enumerate(unit):
+            whole = np.pad(values, [padding, (0, 0)]) if padding[1] else values
+            _write_chunk(folder / f"embeddings/c/{view}/{block.number}/0", whole, "<f4")
+        _write_chunk(folder / f"norms/c/0/{block.number}", np.pad(norms, [(0, 0), padding]), "<f4")
         sums = [[checksum(one), checksum(other)] for one, other in zip(unit, norms, strict=True)]
-        group["checksums"][block.number] = np.array(sums, np.uint64)  # last: it marks completion
+        _write_chunk(folder / f"checksums/c/{block.number}/0/0", sums, "<u8")  # marks completion
+
+
+def _write_chunk(path: Path, values: Any, kind: str) -> None:
+    """As plain bytes, which Zarr would copy and compare first. A torn one fails its checksum."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(np.ascontiguousarray(values, kind).data)
 
 
 @contextmanager
