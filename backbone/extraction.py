@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +102,13 @@ def _not_novel(data: ImageSet, backbone: Backbone) -> list[str]:
                 "Scoring that split will need --allow-seen."
             )
             found += seen
+    picked_on = replace(backbone.history, trained_classes=backbone.history.validation_classes)
+    if "test" in data.splits and (seen := seen_classes(picked_on, data, "test")):
+        say(
+            f"The backbone's checkpoint was picked on {len(seen)} classes of the test split "
+            f"({listing(seen)}). Scoring that split will need --allow-seen."
+        )
+        found += seen
     return found
 
 

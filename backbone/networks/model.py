@@ -35,6 +35,7 @@ class History:
     training: str | None = None  # the fingerprint of that run
     plan: dict[str, Any] = field(default_factory=dict)
     curve: list[dict[str, Any]] = field(default_factory=list)
+    validation_classes: list[str] = field(default_factory=list)  # those that picked a checkpoint
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from cache.fingerprints import fingerprint
 from cache.progress import say
 from cache.tensors import load_every_tensor, prefixed, read_tensors, under, write_tensors
 
-FORMAT, FORMAT_VERSION = "headlab network", 1
+FORMAT, FORMAT_VERSION = "headlab network", 2
 MARKER, WEIGHTS = "network.json", "weights.safetensors"
 
 State = Literal["training", "diverged", "finished"]
@@ -31,7 +31,10 @@ class Description:
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint(msgspec.to_builtins(self))
+        content = msgspec.to_builtins(self)
+        if not self.history.validation_classes:  # as in version 1, which did not record them
+            del content["history"]["validation_classes"]
+        return fingerprint(content)
 
 
 def save_backbone(backbone: Backbone, folder: Path, state: State = "finished") -> None:

@@ -179,6 +179,8 @@ class Training:
         )
         # skd keeps the teacher's classifier, whatever the classes here.
         relabelled = self.options.recipe != "skd"
+        picked = sum(point.get("val_accuracy") is not None for point in log.curve) > 1
+        validated = self.data.splits["val"].items.class_names if picked else ()
         history = History(
             ", then ".join(dict.fromkeys(corpora)),
             sorted(set(classes).union(*(history.trained_classes for history in earlier))),
@@ -186,5 +188,6 @@ class Training:
             self.fingerprint,
             self.settings | {"best_step": log.best_step},
             log.curve,
+            sorted(set(validated).union(*(history.validation_classes for history in earlier))),
         )
         return replace(self.start, name=self._name, history=history)

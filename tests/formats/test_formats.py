@@ -6,6 +6,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 import headlab
 from backbone.networks.loading import load_backbone
@@ -13,14 +14,11 @@ from cache.store import Store
 from headlab.sweeps.cells import KeptCells
 
 
-@pytest.fixture(
-    autouse=True,
-    params=sorted(Path(__file__).parent.glob("version-*.tar.xz")),
-    ids=lambda path: path.name,
-)
-def written(request, tmp_path, monkeypatch):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
+@pytest.fixture(autouse=True)
+def written(tmp_path, monkeypatch):
+    for path in Path(__file__).parent.glob("version-*.tar.xz"):
+        with tarfile.open(path) as archive:
+            archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
 
 
@@ -29,9 +27,10 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
-def test_a_store_its_episodes_and_a_trained_head():
-    Store("features.zarr").verify()
-    episodes = headlab.load_episodes("episodes.npz", headlab.load("features.zarr"))
+@pytest.mark.parametrize("store", ["features.zarr", "with-classes.zarr"])
+def test_a_store_its_episodes_and_a_trained_head(store):
+    Store(store).verify()
+    episodes = headlab.load_episodes("episodes.npz", headlab.load(store))
     for head, accuracy in json.loads(Path("accuracies.json").read_text()).items():
         assert headlab.evaluate(head, episodes).accuracy == pytest.approx(accuracy, abs=0.1)
 
@@ -50,3 +49,8 @@ def test_a_network_and_a_model(run):
     for now, then in zip(rows("again.csv"), rows("labels.csv"), strict=True):
         assert now["label"] == then["label"]
         assert float(now["confidence"]) == pytest.approx(float(then["confidence"]), abs=0.05)
+
+
+def test_a_network_of_version_2():
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    assert len(load_backbone("validated.network", module=module).history.validation_classes) == 5

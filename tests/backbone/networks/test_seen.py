@@ -53,3 +53,14 @@ def test_a_network_from_numbered_cifar_fs_is_not_scored_on_fc100_unawares(tmp_pa
     assert len(headlab.load(tmp_path / "cifar-fs").class_names) == 5
     with pytest.raises(HeadlabError, match="not novel"):
         headlab.load(tmp_path / "fc100")
+
+
+def test_the_classes_that_picked_a_checkpoint_are_not_scored_as_test_classes(tmp_path):
+    data = toy_data()
+    trained = train(data, toy_network(), tmp_path / "network", **options(steps=2, validations=2))
+    extract(data, trained, tmp_path / "same", extraction=ExtractOptions(0))
+    assert len(headlab.load(tmp_path / "same", "val").class_names) == 5
+    moved = replace(data, splits={"test": data.splits["val"]})
+    extract(moved, trained, tmp_path / "moved", extraction=ExtractOptions(0))
+    with pytest.raises(HeadlabError, match="not novel"):
+        headlab.load(tmp_path / "moved")
