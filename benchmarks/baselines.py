@@ -2,6 +2,10 @@
 
 from functools import cache
 
+# Loaded before any clock starts, and before their threads are limited.
+import sklearn.linear_model
+import sklearn.svm  # noqa: F401
+import torch
 from threadpoolctl import threadpool_limits
 
 import headlab
@@ -55,7 +59,11 @@ def torch_pace(head: str, episodes: headlab.Episodes, budget: float) -> tuple[fl
             draw = first(count)
             usual.batched_torch(head, clean, draw.support, draw.query, shape.ways, block)
 
-        return pace(classify, len(episodes), budget / len(blocks), block)
+        paces = []
+        for threads in sorted({1, thread_count()}):
+            torch.set_num_threads(threads)
+            paces.append(pace(classify, len(episodes), budget / len(blocks) / 2, block))
+        return min(paces)
 
     episode_bytes = clean[0].nbytes * (shape.supports + shape.query_rows)
     blocks = [block for block in BLOCKS if block == 1 or block * episode_bytes < 1e8]

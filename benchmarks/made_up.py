@@ -1,4 +1,4 @@
-"""Features of any size, on which nothing was tuned."""
+"""Features of any size."""
 
 import numpy as np
 

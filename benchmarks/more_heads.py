@@ -23,6 +23,7 @@ from headlab.evaluation.scoring import score
 EPISODES = 10_000
 EASYFSL_TIM = "tim:solver=adam-cosine:steps=50:temperature=10:cross_entropy=1"
 ITERATIVE = ("metaoptnet", "tim", "pt-map", "laplacianshot")  # timed on fewer episodes
+BLOCK_NUMBERS = (2**20, 2**22)  # in a block of torch's, which gets the better
 TORCH_HEADS = {
     "ridge:scale=1": plain_torch.ridge,
     "metaoptnet": plain_torch.metaoptnet,
@@ -132,11 +133,11 @@ def shapes(dim: int, sizes: str, names: tuple[str, ...]) -> None:
             episodes = headlab.sample_episodes(features, ways, shots, episodes=count)
             head = prepare(headlab.as_head(spec), episodes)
             score([head], episodes, 0, 1)  # compiles
-            block = max(1, 2**22 // (rows * dim))
-            theirs = partial(run_torch, function, *torch_inputs(head, episodes), block)
-            (our_time, records), (their_time, chosen) = map(
-                timed, (partial(score, [head], episodes), theirs)
-            )
+            our_time, records = timed(partial(score, [head], episodes))
+            theirs = partial(run_torch, function, *torch_inputs(head, episodes))
+            blocks = {min(count, max(1, most // (rows * dim))) for most in BLOCK_NUMBERS}
+            trials = (timed(partial(theirs, block)) for block in blocks)
+            their_time, chosen = min(trials, key=lambda trial: trial[0])
             ratios.append(their_time / our_time)
             agreement = min(agreement, 100 * (records[0].predictions == chosen).mean())
         table.append([name, *ratios, agreement])

@@ -60,7 +60,8 @@ def time_run(dim: int, ways: int, shots: int, count: int, scratch: Path) -> Iter
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         rows = [[*run, *time_run(*run, Path(scratch))] for run in RUNS]
-    click.echo(f"Our seconds / the script's (and the floor's) on {machine()}\n")
+    click.echo(f"Our seconds / the script's (and the floor's) on {machine()}")
+    click.echo("Past its first second of work, the script's time is scaled up.\n")
     click.echo(tabulate(rows, ["dim", "ways", "shots", "episodes", *HEADS], "github"))
 
 

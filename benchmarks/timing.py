@@ -38,7 +38,6 @@ def pace(run: Callable[[int], object], most: int, budget: float, least: int = 1)
     for trial in itertools.count(1):
         elapsed = seconds(partial(run, count), trials=1, warm_up=False)
         best = min(best, elapsed / count)
-        # The first trial may have paid for imports.
         if time.perf_counter() > end and (trial > 2 or elapsed > 3):
             break
         count = min(most, max(count, int(count * budget / 4 / elapsed)))
