@@ -48,7 +48,10 @@ def _dots_ahead(
     for panel in range(0, len(right_rows), span):
         for i in range(0, len(left_rows), HEIGHT):
             for j in range(panel, min(panel + span, len(right_rows)), WIDTH):
-                later = table[_at(supports, turn)], table[_at(supports, turn + 1)]
+                source, rows, k = table, supports, turn
+                if k >= len(supports) and len(left_rows) > HEIGHT:
+                    source, rows, k = right, next_right_rows, k - len(supports)
+                later = source[_at(rows, k)], source[_at(rows, k + 1)]
                 turn += 2
                 if i:
                     _dot_tile(out, left, left_rows, i, right, right_rows, j, later)
