@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from cache.compiling import kernel, subroutine
-from headlab.kernels.buffers import as_rows, buffer
+from headlab.kernels.buffers import PADDING, as_rows, buffer, padded
 from headlab.kernels.lines import dot, rescale
 from headlab.kernels.simd import LANES, WIDE, load, maximum, splat, store
 from headlab.kernels.tiles import HEIGHT, WIDTH, blend_tile, dot_tile, transpose_tile
@@ -48,7 +48,7 @@ def _dots_ahead(
     for panel in range(0, len(right_rows), span):
         for i in range(0, len(left_rows), HEIGHT):
             for j in range(panel, min(panel + span, len(right_rows)), WIDTH):
-                source, rows, k = table, supports, turn
+                source, rows, k = table, supports, turn  # then, given time, its right rows too
                 if k >= len(supports) and len(left_rows) > HEIGHT:
                     source, rows, k = right, next_right_rows, k - len(supports)
                 later = source[_at(rows, k)], source[_at(rows, k + 1)]
@@ -117,11 +117,24 @@ def gather(table: ndarray, rows: ndarray) -> ndarray:
     return out.reshape(*rows.shape, -1)
 
 
+def _product_buffer(episodes: int, left_rows: int, right_rows: int) -> ndarray:
+    """Its kernel clears the padding, as each episode's part comes into the cache."""
+    return buffer(episodes, left_rows, padded(right_rows))
+
+
+@subroutine
+def _clear_padding(out: ndarray) -> None:
+    for row in range(len(out)):
+        for column in range(out.shape[1] - PADDING, out.shape[1], LANES):
+            store(out, row, column, splat(0.0))
+
+
 @kernel
 def _dots(out: ndarray, left: ndarray, left_rows: ndarray, right: ndarray, rows: ndarray) -> None:
     for episode in range(len(out)):
         then = min(episode + 1, len(out) - 1)
         upcoming = left, left_rows[then], rows[then]
+        _clear_padding(out[episode])
         _dots_ahead(out[episode], left, left_rows[episode], right, rows[episode], upcoming)
 
 
@@ -143,7 +156,7 @@ def _transposed_dots(
 
 def dots(left: ndarray, left_rows: ndarray, right: ndarray, right_rows: ndarray) -> ndarray:
     """Each episode's left rows [B, m] times its right rows [B, q]: a padded [B, m, q]."""
-    out, width = buffer(*left_rows.shape, right_rows.shape[1]), left.shape[1]
+    out, width = _product_buffer(*left_rows.shape, right_rows.shape[1]), left.shape[1]
     if not _repays_transposing(out.shape[1], width):
         _dots(out, left, left_rows, right, right_rows)
         return out
@@ -174,12 +187,13 @@ def gram_into(out: ndarray, table: ndarray, all_rows: ndarray, episode: int) -> 
 @kernel
 def _gram(out: ndarray, table: ndarray, rows: ndarray) -> None:
     for episode in range(len(out)):
+        _clear_padding(out[episode])
         gram_into(out[episode], table, rows, episode)
 
 
 def gram(table: ndarray, rows: ndarray) -> ndarray:
     """`dots` of rows with themselves, at half the cost."""
-    out = buffer(*rows.shape, rows.shape[1])
+    out = _product_buffer(*rows.shape, rows.shape[1])
     _gram(out, table, rows)
     return out
 
@@ -232,6 +246,7 @@ def _mean_dots(out: ndarray, squares: ndarray, support: Any, query: Any, work: A
         then = min(episode + 1, len(out) - 1)
         _means_into(means, squares[episode], table, rows[episode], bounds[episode], share)
         upcoming = table, rows[then], right_rows[then]
+        _clear_padding(out[episode])
         _dots_ahead(out[episode], means, classes, right, right_rows[episode], upcoming)
 
 
@@ -243,7 +258,7 @@ def mean_dots(
     if _repays_transposing(ways, table.shape[1]):
         means, squares = class_means(table, rows, bounds)
         return dots(*as_rows(means), right, right_rows), squares
-    out = buffer(len(rows), ways, right_rows.shape[1])
+    out = _product_buffer(len(rows), ways, right_rows.shape[1])
     squares = np.empty(out.shape[:2], np.float32)
     work = buffer(ways, table.shape[1]), np.arange(ways, dtype=np.int32), buffer(1, rows.shape[1])
     _mean_dots(out, squares, (table, rows, bounds), (right, right_rows), work)

@@ -86,39 +86,46 @@ def store(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
     return types.void(matrix, types.intp, types.intp, VECTOR), generate
 
 
-def _masked(context: Any, builder: Any, signature: Any, values: Any, store: Any = None) -> Any:
-    """Load or store those of `matrix[row, column : column + LANES]` that lie within the row."""
+def _masked(builder: Any, verb: str, kind: Any, result: Any, *arguments: Any) -> Any:
+    element = kind.element.intrinsic_name
+    declared = ir.FunctionType(result, [argument.type for argument in arguments])
+    name = f"llvm.masked.{verb}.v{kind.count}{element}.p0"
+    return builder.call(cgutils.get_or_insert_function(builder.module, declared, name), arguments)
+
+
+def masked_store(builder: Any, vector: Any, address: Any, mask: Any) -> None:
+    target = builder.bitcast(address, vector.type.as_pointer())
+    _masked(builder, "store", vector.type, ir.VoidType(), vector, target, I32(1), mask)
+
+
+def _within_row(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, Any]:
+    """For `matrix[row, column : column + LANES]`: its type, its address, and which lanes exist."""
     matrix = context.make_array(signature.args[0])(context, builder, values[0])
-    room = builder.sub(builder.extract_value(matrix.shape, 1), values[2])
-    mask = first_lanes(builder, room)
     kind = ir.VectorType(context.get_data_type(signature.args[0].dtype), LANES)
     address = builder.bitcast(_address(context, builder, signature, values), kind.as_pointer())
-    whole = isinstance(kind.element, ir.IntType)
-    suffix = f"v{LANES}{'i' if whole else 'f'}{signature.args[0].dtype.bitwidth}.p0"
-
-    def call(name: str, result: Any, *arguments: Any) -> Any:
-        declared = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(builder.module, declared, f"{name}.{suffix}")
-        return builder.call(function, arguments)
-
-    if store is not None:
-        numbers = builder.fptosi(store, kind) if whole else store
-        return call("llvm.masked.store", ir.VoidType(), numbers, address, I32(1), mask)
-    numbers = call("llvm.masked.load", kind, address, I32(1), mask, ir.Constant(kind, None))
-    numbers = builder.sitofp(numbers, REGISTER) if whole else numbers
-    return builder.select(mask, numbers, broadcast(builder, values[3]))
+    room = builder.sub(builder.extract_value(matrix.shape, 1), values[2])
+    return kind, address, first_lanes(builder, room)
 
 
 @intrinsic
 def load_within(_: Any, matrix: Any, row: Any, column: Any, beyond: Any) -> Any:
     """`load` from unpadded floats or integers. Lanes past the row's end get `beyond`."""
-    return VECTOR(matrix, types.intp, types.intp, types.float32), _masked
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind, address, mask = _within_row(context, builder, signature, values)
+        read = _masked(builder, "load", kind, kind, address, I32(1), mask, ir.Constant(kind, None))
+        numbers = read if kind == REGISTER else builder.sitofp(read, REGISTER)
+        return builder.select(mask, numbers, broadcast(builder, values[3]))
+
+    return VECTOR(matrix, types.intp, types.intp, types.float32), generate
 
 
 @intrinsic
 def store_within(_: Any, matrix: Any, row: Any, column: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        _masked(context, builder, signature, values, store=values[3])
+        kind, address, mask = _within_row(context, builder, signature, values)
+        numbers = values[3] if kind == REGISTER else builder.fptosi(values[3], kind)
+        masked_store(builder, numbers, address, mask)
 
     return types.void(matrix, types.intp, types.intp, VECTOR), generate
 

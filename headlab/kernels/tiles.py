@@ -7,6 +7,7 @@ wherever it falls, so no result depends on its neighbours.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -19,6 +20,7 @@ from headlab.kernels.simd import (
     broadcast,
     first_lanes,
     intrinsic,
+    masked_store,
     register_at,
     shuffle,
 )
@@ -84,8 +86,8 @@ class _Emitter:
         return [builder.load(running) for running in sums]
 
     def totals(self, registers: list[Any]) -> list[Any]:
-        """Each register's sum across its lanes. Folding two at a time saves shuffles."""
-        count, span = len(registers), LANES
+        """Each register's sum across its lanes, side by side. Folding in twos saves shuffles."""
+        span = LANES
         while span := span // 2:
             low = [lane for lane in range(2 * LANES) if not lane & span]
             high = [lane + span for lane in low]
@@ -96,8 +98,21 @@ class _Emitter:
                 )
                 for pair in pairs
             ]
-        extract = self.builder.extract_element
-        return [extract(registers[place // LANES], I32(place % LANES)) for place in range(count)]
+        return registers
+
+    def store_line(self, sums: list[Any], lanes: list[int], row: Any, at: Any, listed: Any) -> None:
+        """Put these `lanes` of two registers into `row[at:]`, as far as `listed` has entries."""
+        builder = self.builder
+        line = shuffle(builder, sums[0], sums[1], np.resize(lanes, 8).tolist())
+        if not WIDE:  # AVX2's masked store is slow on AMD
+            for lane, column in enumerate(self.clamped(at, range(len(lanes)), listed)):
+                builder.store(builder.extract_element(line, I32(lane)), builder.gep(row, [column]))
+            return
+        within = first_lanes(builder, builder.sub(self.length(listed), at))
+        mask = builder.and_(within, first_lanes(builder, INDEX(len(lanes))))
+        masked_store(
+            builder, line, builder.gep(row, [at]), shuffle(builder, mask, mask, [*range(8)])
+        )
 
 
 def _all_contiguous(*arrays: Any) -> bool:
@@ -130,10 +145,11 @@ def dot_tile(mirrored: bool) -> Any:
             return [(a, b) for a in loaded[:HEIGHT] for b in loaded[HEIGHT:]]
 
         sums = emit.totals(emit.accumulate(HEIGHT * WIDTH, emit.length(left, 1), LANES, factors))
-        for place, value in enumerate(sums):
-            down, across = downs[place // WIDTH], acrosses[place % WIDTH]
-            for row, column in [(down, across), (across, down)][: 1 + mirrored]:
-                builder.store(value, builder.gep(emit.row(out, row), [column]))
+        places = np.arange(HEIGHT * WIDTH).reshape(HEIGHT, WIDTH)
+        sides = [(places, downs, j, right_rows), (places.T, acrosses, i, left_rows)]
+        for lines, numbers, column, columns in sides[: 1 + mirrored]:
+            for lanes, number in zip(lines.tolist(), numbers, strict=True):
+                emit.store_line(sums, lanes, emit.row(out, number), column, columns)
 
     @intrinsic
     def tile(
