@@ -34,7 +34,7 @@ class Commands(click.Group):
 def local_path(context: click.Context, _: click.Parameter, text: str) -> Path:
     if "://" in text:
         raise HeadlabError(f"--out takes a local path, and not {text}. Copy the result afterwards.")
-    return Path(text)
+    return Path(text).expanduser()  # a shell leaves the ~ of --out=~/results as it is
 
 
 def out(what: str, **settings: Any) -> Decorator:
@@ -184,8 +184,15 @@ def sweep_heads(
     stores: tuple[str, ...], out: Path, options: dict[str, Any], **choices: Any
 ) -> None:
     """Score heads on the same episodes, meta-training those that learn."""
+    from headlab.contract.registry import built_in_head
     from headlab.sweeps.sweep import sweep_heads
 
+    for word in stores:
+        if not Path(word).exists() and (word.isdecimal() or built_in_head(word)):
+            raise HeadlabError(
+                f"There is no store at {word}. Write a list with commas, as in --shots 1,5, and "
+                "give each head its own --head."
+            )
     sweep_heads(stores, out, show=click.echo, **choices, **options)
 
 

@@ -69,6 +69,11 @@ def read_description(name: str) -> dict[str, Any]:
     location = Location(name)
     if location.is_local and not location.source.exists():
         raise HeadlabError(f"There is no store at {name}. Make one with `extract`.")
+    if location.is_local and not (location.source / ROOT_FILE).exists():
+        raise HeadlabError(
+            f"{name} is not a {FORMAT}: it has no {ROOT_FILE}. `extract` makes a store from "
+            "images, and `import-features` from a file of features."
+        )
     try:
         attributes = json.loads(location.read(ROOT_FILE)).get("attributes")
     except Exception as error:  # each kind of URL has errors of its own

@@ -42,6 +42,10 @@ def _flag(known: Option) -> Decorator:
     shown = ",".join(map(str, known.default)) if known.is_list else known.default
     text = known.help + ("" if shown in (None, "") else f"  [default: {shown}]")
     choices = "|".join(word for word in typing.get_args(known.type) if isinstance(word, str))
-    return click.option(
-        f"--{name}", help=text, metavar=choices or ("A,B" if known.is_list else "VALUE")
-    )
+    if known.is_list:  # of a repeated flag, click would keep only the last
+        return click.option(f"--{name}", help=text, metavar="A,B", multiple=True, callback=_joined)
+    return click.option(f"--{name}", help=text, metavar=choices or "VALUE")
+
+
+def _joined(context: click.Context, _: click.Parameter, texts: tuple[str, ...]) -> str | None:
+    return ",".join(texts) if texts else None

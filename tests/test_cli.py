@@ -30,6 +30,19 @@ def test_a_url_is_not_taken_for_a_local_folder(run, store, tmp_path, monkeypatch
     assert done.exit_code == 1 and "local path" in done.output and not any(tmp_path.iterdir())
 
 
+def test_a_tilde_that_the_shell_left_is_the_home_folder(run, store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert run("join", store, store, "--out=~/both.zarr").exit_code == 0
+    assert [*tmp_path.glob("*/*")] == [tmp_path / "home" / "both.zarr"]
+
+
+def test_a_repeated_list_option_keeps_all_its_values(run, store, tmp_path):
+    words = "--head nn --episodes 10 --shots 1 --shots 2,3".split()  # noqa: SIM905
+    run("sweep-heads", store, *words, "--out", tmp_path)
+    assert [row["shots"] for row in csv.DictReader((tmp_path / "results.csv").open())] == [*"123"]
+
+
 def test_features_go_from_a_file_to_a_table(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     views, labels = clusters(views=2)
@@ -73,7 +86,10 @@ def test_features_go_from_a_file_to_a_table(run, tmp_path, monkeypatch):
         ("sweep-heads STORE --device cuda:99", "GPUs here"),
         ("sweep-heads STORE --split novel", "test"),
         ("sweep-heads missing.zarr", "no store at missing.zarr"),
-        ("sweep-heads .", "not a readable headlab store"),
+        ("sweep-heads .", "`extract` makes a store"),
+        ("sweep-heads STORE --shots 1 5", "--shots 1,5"),
+        ("sweep-heads STORE --head cosine lr", "its own --head"),
+        ("sweep-heads STORE --head cosine,lr", "one by one"),
         ("meta-train STORE --head lr", "lr"),
         ("import-features missing.npz", "missing.npz"),
         ("extract missing --backbone conv4", "missing"),

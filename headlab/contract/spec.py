@@ -90,7 +90,8 @@ def as_head(thing: Any, **options: Any) -> Head:
     )
     if len(cells) > 1:
         raise HeadlabError(
-            f"{thing} is a grid of {len(cells)} heads. Use headlab.compare for those."
+            f"{thing} is a grid of {len(cells)} heads, and one is needed here. "
+            "sweep-heads and headlab.compare take grids."
         )
     return cells[0].build()
 
@@ -107,6 +108,8 @@ def _load(target: str) -> Any:
             raise HeadlabError(f"Say which object of {target} is the head: {target}:Name.")
         if os.sep in target:
             raise HeadlabError(f"{target} is not a folder written by meta-train.")
+        if "," in target:
+            raise HeadlabError(f"A SPEC names one head, so give those of {target!r} one by one.")
         return find_head(target)
     try:
         module = (
