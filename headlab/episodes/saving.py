@@ -35,6 +35,7 @@ def save_episodes(episodes: Episodes, path: str | os.PathLike[str]) -> None:
         "seed": episodes.seed,
         "fingerprint": fingerprint(arrays),
     }
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
     with replacing(Path(path)) as scratch, scratch.open("wb") as file:
         np.savez_compressed(file, header=json.dumps(header), **arrays)
 

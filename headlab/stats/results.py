@@ -46,6 +46,7 @@ class Results:
         return _frame(self.rows, columns=COLUMNS)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
         write_csv(Path(path), COLUMNS, (row.values() for row in self.rows))
 
     def to_markdown(self) -> str:

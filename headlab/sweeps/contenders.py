@@ -4,7 +4,7 @@ import copy
 import os
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,8 @@ class Contender:
 
 def listed(heads: Any) -> list[Any]:
     """Several heads, or one on its own. A pipeline or a torch module iterates, but is one."""
+    if isinstance(heads, Mapping):  # its keys would be scored, and its values not
+        raise HeadlabError("Give the heads as a list, and not a dictionary. Each names itself.")
     alone = isinstance(heads, str) or callable(heads) or hasattr(heads, "fit")
     return list(heads) if isinstance(heads, Iterable) and not alone else [heads]
 

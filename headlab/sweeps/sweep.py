@@ -157,6 +157,5 @@ def _begin(episodes: Episodes, out: Path, options: SweepOptions) -> dict[str, An
     if options.save_episodes or options.replay:
         setting = str(episodes.protocol).replace(" ", "-")
         record["file"] = name = f"episodes/{setting}-{episodes.fingerprint[:8]}.npz"
-        (out / "episodes").mkdir(exist_ok=True)
         episodes.save(out / name)
     return record

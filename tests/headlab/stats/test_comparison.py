@@ -137,3 +137,16 @@ def test_a_users_text_stays_text_in_every_form(tmp_path):
     latex = compared.to_latex()
     assert r"\&\textbackslash{}input\{x\}\% 2" in latex and r"\midrule" in latex
     assert f"{compared['nn']['accuracy']:.2f} $\\pm$" in latex
+
+
+def test_a_dictionary_s_keys_are_not_scored_in_place_of_its_heads(store):
+    episodes = headlab.sample_episodes(headlab.load(store), episodes=10)
+    with pytest.raises(headlab.HeadlabError, match="dictionary"):
+        headlab.compare({"lr": "lr:C=100", "cosine": "nn"}, episodes)
+
+
+def test_tables_and_episodes_are_saved_into_new_folders(store, tmp_path):
+    episodes = headlab.sample_episodes(headlab.load(store), episodes=10)
+    headlab.compare("nn", episodes).to_csv(tmp_path / "a" / "table.csv")
+    episodes.save(tmp_path / "b" / "episodes.npz")
+    assert {path.name for path in tmp_path.glob("*/*")} == {"table.csv", "episodes.npz"}
