@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from backbone.data.imageset import ImageSet
 from backbone.embedding import Embedder
 from backbone.hardware import Hardware
 from backbone.networks.model import Backbone
-from backbone.networks.seen import seen_classes
+from backbone.networks.seen import picking_classes, seen_classes
 from backbone.options import RunOptions
 from cache.errors import HeadlabError, listing
 from cache.fingerprints import fingerprint
@@ -102,13 +101,12 @@ def _not_novel(data: ImageSet, backbone: Backbone) -> list[str]:
                 "Scoring that split will need --allow-seen."
             )
             found += seen
-    picked_on = replace(backbone.history, trained_classes=backbone.history.validation_classes)
-    if "test" in data.splits and (seen := seen_classes(picked_on, data, "test")):
-        say(
-            f"The backbone's checkpoint was picked on {len(seen)} classes of the test split "
-            f"({listing(seen)}). Scoring that split will need --allow-seen."
-        )
-        found += seen
+        if seen := picking_classes(backbone.history, data, split):
+            say(
+                f"The backbone's checkpoint was picked on {len(seen)} classes of the {split} split "
+                f"({listing(seen)}). Scoring that split will need --allow-seen."
+            )
+            found += seen
     return found
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from backbone.data.benchmarks import BENCHMARKS
 from backbone.data.imageset import ImageSet
@@ -35,6 +36,12 @@ def seen_classes(history: History, data: ImageSet, split: str) -> list[str]:
         return any(not could_be.isdisjoint(names) for names in (trained, *others))
 
     return [name for name in data.splits[split].items.class_names if met(TURN.sub("", name))]
+
+
+def picking_classes(history: History, data: ImageSet, split: str) -> list[str]:
+    """The test classes on which a checkpoint was picked. Of other splits, that is expected."""
+    picked_on = replace(history, trained_classes=history.validation_classes)
+    return seen_classes(picked_on, data, split) if split == "test" else []
 
 
 def _places(name: str, benchmarks: Iterable[str | None]) -> list[tuple[str, str, str]]:

@@ -86,9 +86,9 @@ class Features:
         seen = sorted(set(features.class_names) & set(store.provenance.trained_classes))
         if seen and split != "train" and not allow_seen:
             raise HeadlabError(
-                f"The backbone of {store.name} was trained on {len(seen)} of the classes in its "
-                f"{split} split ({listing(seen)}), so they are not novel. To score them all the "
-                "same, pass --allow-seen, or allow_seen=True."
+                f"The backbone of {store.name} was trained or validated on {len(seen)} of the "
+                f"classes in its {split} split ({listing(seen)}), so they are not novel. To score "
+                "them all the same, pass --allow-seen, or allow_seen=True."
             )
         features.table = Table(
             (store.views, store.size(split), store.dim),

@@ -14,7 +14,7 @@ from backbone.embedding import Embedder
 from backbone.hardware import Hardware
 from backbone.networks.loading import load_backbone
 from backbone.networks.model import Backbone
-from backbone.networks.seen import seen_classes
+from backbone.networks.seen import picking_classes, seen_classes
 from backbone.options import RunOptions, TrainOptions
 from backbone.training.job import Training
 from cache.errors import HeadlabError, listing
@@ -39,10 +39,11 @@ class GrowingBackbone:
             )
         self.arriving = self.data.splits[options.split]
         self.start = load_backbone(str(options.backbone), options.image_size, data=self.data)
-        if met := seen_classes(self.start.history, self.data, options.split):
+        asked = self.start.history, self.data, options.split
+        if met := seen_classes(*asked) or picking_classes(*asked):
             raise HeadlabError(
-                f"{options.backbone} was trained on {len(met)} of the classes that would arrive, "
-                f"so they are not new: {listing(sorted(met))}."
+                f"{options.backbone} was trained or validated on {len(met)} of the classes that "
+                f"would arrive, so they are not new: {listing(sorted(met))}."
             )
         # The run's folder was claimed as a whole, so a stale network in it may go.
         self.run = RunOptions(device=options.device, seed=options.seed, overwrite=True)

@@ -113,6 +113,14 @@ def test_class_folders_are_split_as_they_were_for_training(tmp_path):
     assert {count for _, count in results(tmp_path / "out")} == {3}
 
 
+def test_the_classes_that_picked_the_checkpoint_do_not_arrive_as_test_classes(tmp_path):
+    data = write_toy_folders(tmp_path / "data")
+    train(data, "conv4", tmp_path / "net", **options(steps=2, validations=2))
+    asked = LifelongOptions(backbone=str(tmp_path / "net"), shots=1, queries=2, steps=1)
+    with pytest.raises(headlab.HeadlabError, match="validated on 5 of the classes"):
+        lifelong(str(data / "val"), tmp_path / "out", asked)
+
+
 def test_a_users_own_lifelong_json_is_left_alone(store, tmp_path):
     (tmp_path / "lifelong.json").write_text('{"mine": 1}')
     with pytest.raises(headlab.HeadlabError, match="left alone"):
