@@ -11,6 +11,7 @@ import numpy as np
 from cache.errors import HeadlabError, listing
 from cache.importing.text import read_feature_table, read_label_lines, read_label_table
 from cache.pickles import as_text, load_pickle, load_torch, read_pickle, refuse_web_page, text_keys
+from cache.splits import split_named
 
 Columns = dict[str, Any]
 FEATURE_KEYS = ("features", "embeddings", "embedding", "concat_features", "all_feats", "feats", "x")
@@ -83,7 +84,8 @@ def _columns(content: Any, path: Path) -> Columns:
     if len(classes) == 1:
         return {"features": _array(*classes.values())}
     vectors = {label: _array(rows) for label, rows in classes.items() if len(rows)}
-    if not vectors or any(rows.ndim != 2 for rows in vectors.values()):
+    are_splits = all(split_named(str(label)) for label in vectors)
+    if are_splits or any(rows.ndim != 2 for rows in vectors.values()):
         raise HeadlabError(f"{path} has no `features`, only {listing(classes) or 'nothing'}.")
     names = [label for label, rows in vectors.items() for _ in rows]
     return {"features": np.concatenate(list(vectors.values())), "labels": names}

@@ -1,6 +1,7 @@
 """Features and labels that come as text."""
 
 import re
+from collections import Counter
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,8 @@ def read_feature_table(path: Path, labelled: bool = True) -> dict[str, Any]:
     features = numbers.finished()
     if len(features) > 2 and np.allclose(features[-1], features[:-1].sum(0), atol=0):
         raise HeadlabError(f"The last row of {path} is the total of the rows above it. Remove it.")
-    odd = _bookkeeping(features, texts.get("label", [""] * len(features)))
+    headings = [table.header[at] for at in numbers.dims]
+    odd = _bookkeeping(features, headings, texts.get("label", [""] * len(features)))
     if left_out := [*numbers.words, *(numbers.dims[at] for at in odd)]:
         names = listing(table.header[at] for at in left_out)
         say(f"These columns of {path} are text or numbering, and are left out: {names}.")
@@ -104,16 +106,23 @@ def _is_number(text: str) -> bool:
     return True
 
 
-def _bookkeeping(features: np.ndarray, labels: list[str]) -> list[int]:
-    """Among mostly fractional columns, the whole numbers that name each row or each class."""
+def _bookkeeping(features: np.ndarray, headings: list[str], labels: list[str]) -> list[int]:
+    """Among mostly fractional columns, the whole numbers that name each row or each class.
+
+    Beside a series such as f0, f1, ... that is also any outside it, such as a fold or a width.
+    """
     whole = np.flatnonzero((features == features.round()).all(0)).tolist()
     if 2 * len(whole) >= features.shape[1]:
         return []
+    stems = [re.sub(r"\d+", "0", heading) for heading in headings]
+    series = Counter(stems)
+    numbered = sum(series[stem] > 1 for stem in stems) > len(stems) / 2
     classes, found = len(set(labels)), []
     for at in whole:
         column = features[:, at].tolist()
         pairs, distinct = len(set(zip(column, labels, strict=True))), len(set(column))
-        if distinct == len(labels) > 1 or distinct == pairs == classes > 1:
+        stray = numbered and series[stems[at]] == 1
+        if stray or distinct == len(labels) > 1 or distinct == pairs == classes > 1:
             found.append(at)
     return found
 

@@ -196,6 +196,20 @@ def test_text_and_columns_that_number_rows_or_classes_are_no_features(tmp_path):
     np.testing.assert_allclose(raw_of(imported(tmp_path, tmp_path / "x.csv")), X, rtol=1e-5)
 
 
+def test_whole_numbers_outside_a_series_of_columns_are_no_features(tmp_path):
+    features = np.pad(X, [(0, 0), (0, 1)])  # a unit that never fires stays
+    header = ["label", "fold", "width", *(f"f{at}" for at in range(6))]
+    rows = zip(Y, np.arange(12) % 3, [640] * 12, *features.T, strict=True)
+    write_csv(tmp_path / "x.csv", header, rows)
+    np.testing.assert_allclose(raw_of(imported(tmp_path, tmp_path / "x.csv")), features, rtol=1e-5)
+
+
+def test_arrays_named_for_splits_are_not_taken_for_classes(tmp_path):
+    np.savez(tmp_path / "x.npz", train=X, test=-X)
+    with pytest.raises(HeadlabError, match="no `features`, only train, test"):
+        imported(tmp_path, tmp_path / "x.npz")
+
+
 def test_two_classes_of_one_name_are_not_merged(tmp_path):
     np.savez(tmp_path / "x.npz", features=X, labels=Y, class_names=["crane", "a", "crane", "b"])
     with pytest.raises(HeadlabError, match="several classes the name crane"):
