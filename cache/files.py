@@ -118,7 +118,7 @@ def owning(folder: Path, marker: str, kind: str) -> Iterator[None]:
             f"{folder} holds other files and is not a {kind}, so it is left alone. "
             "Give a new or empty folder."
         )
-    with _alone(folder, folder / ".lock", scratch_files=".*.partial*"):
+    with _alone(folder, folder / ".lock", scratch_files="**/.*.partial*"):
         yield
 
 

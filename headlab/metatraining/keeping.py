@@ -11,8 +11,6 @@ def run_in(folder: Path, loop: Loop) -> None:
     """Each training has a sub-folder of its own in `folder`, whose only writer is the caller."""
     head, path = loop.head, folder / f"{loop.head.name}-{loop.key}" / "training.safetensors"
     path.parent.mkdir(parents=True, exist_ok=True)
-    for abandoned in path.parent.glob(".*.partial*"):
-        abandoned.unlink()
     if path.exists():
         try:
             loop.restore(path)

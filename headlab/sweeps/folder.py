@@ -27,8 +27,6 @@ def opening(out: Path) -> Iterator[None]:
     with owning(out, MARKER, FORMAT):
         if not _has_marker(out):
             write_json(out / MARKER, HEADER)
-        for abandoned in out.rglob(".*.partial*"):
-            abandoned.unlink()
         yield
 
 

@@ -1,21 +1,16 @@
 """The options of fit, predict and export."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from backbone.data.options import DataOptions
 from backbone.options import RunOptions
-from cache.options import Checked, option, options_of
+from cache.options import Checked, option, option_as_in
 
 DEFAULT_BACKBONE = "timm:vit_small_patch14_dinov2.lvd142m"
 UNKNOWN = "unknown"
 
 Precision = Literal["auto", "float32", "bfloat16"]
-
-
-def _as_in(owner: type, name: str) -> Any:
-    known = options_of(owner)[name]
-    return option(known.default, known.help, least=known.least, most=known.most)
 
 
 @dataclass(frozen=True)
@@ -30,14 +25,14 @@ class FitOptions(Checked):
     copy_distance: float = option(
         0.05, "Photos nearer than this share of the mean distance are copies.", least=0, most=1
     )
-    skip_unreadable: bool = _as_in(DataOptions, "skip_unreadable")
-    class_depth: int | None = _as_in(DataOptions, "class_depth")
-    group_by_folder: bool = _as_in(DataOptions, "group_by_folder")
-    merge_splits: bool = _as_in(DataOptions, "merge_splits")
-    characters: bool = _as_in(DataOptions, "characters")
-    image_size: int | None = _as_in(RunOptions, "image_size")
-    device: str = _as_in(RunOptions, "device")
-    precision: Precision = _as_in(RunOptions, "precision")
+    skip_unreadable: bool = option_as_in(DataOptions, "skip_unreadable")
+    class_depth: int | None = option_as_in(DataOptions, "class_depth")
+    group_by_folder: bool = option_as_in(DataOptions, "group_by_folder")
+    merge_splits: bool = option_as_in(DataOptions, "merge_splits")
+    characters: bool = option_as_in(DataOptions, "characters")
+    image_size: int | None = option_as_in(RunOptions, "image_size")
+    device: str = option_as_in(RunOptions, "device")
+    precision: Precision = option_as_in(RunOptions, "precision")
     overwrite: bool = option(False, "Replace a model that is damaged, or mostly of other classes.")
 
 
@@ -45,8 +40,8 @@ class FitOptions(Checked):
 class PredictOptions(Checked):
     unknown: bool = option(False, f"Answer {UNKNOWN!r} for a photo that resembles no class.")
     runners_up: int = option(2, "How many further classes to list.", least=0, most=1000)
-    device: str = _as_in(RunOptions, "device")
-    precision: Precision = _as_in(RunOptions, "precision")
+    device: str = option_as_in(RunOptions, "device")
+    precision: Precision = option_as_in(RunOptions, "precision")
     overwrite: bool = option(False, "Replace a file that predict did not write.")
 
 
