@@ -1,10 +1,9 @@
-"""The built wheel, used from outside the checkout."""
+"""The installed package, used from outside the checkout."""
 
 import os
 import shutil
 import subprocess
 import sys
-import zipfile
 
 import pytest
 
@@ -15,18 +14,30 @@ PACKAGES = ("backbone", "cache", "headlab")
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """A folder with the wheel's content, as an installer would leave it."""
+    """What pip installs from a git URL, by way of a wheel. The dependencies are this Python's."""
     source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
     for name in PACKAGES:
         shutil.copytree(
             REPOSITORY / name, source / name, ignore=shutil.ignore_patterns("__pycache__")
         )
-    for name in ("cli.py", "setup.cfg", "pyproject.toml", "README.md"):
+    for name in ("cli.py", "setup.cfg", "pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(REPOSITORY / name, source)
-    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
-    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
-        wheel.extractall(site)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile"]
+    for command in (
+        [*git, "init"],
+        [*git, "add", "."],
+        [*git, "commit", "--no-gpg-sign", "-m", "All"],
+        [
+            *pip,
+            "--no-build-isolation",
+            "--no-cache-dir",
+            "--target",
+            site,
+            f"git+{source.as_uri()}",
+        ],
+    ):
+        subprocess.run(command, cwd=source, check=True, capture_output=True)
     return site
 
 
@@ -48,6 +59,17 @@ def test_the_wheel_holds_every_file_and_the_command(installed):
 
     assert files(installed) == files(REPOSITORY)
     assert "headlab = cli:main" in next(installed.glob("*.dist-info/entry_points.txt")).read_text()
+
+
+def test_the_installed_command_runs_the_demo(installed, tmp_path):
+    shutil.copy(REPOSITORY / "tests/faults/small_stage_one.py", tmp_path)
+    code = (
+        "import runpy, sys, small_stage_one, cli; print(cli.__file__); sys.argv[1:] = ['demo']; "
+        f"runpy.run_path({str(installed / 'bin' / 'headlab')!r}, run_name='__main__')"
+    )
+    done = python(code, tmp_path, installed)
+    assert done.returncode == 0 and done.stdout.startswith(str(installed)), done.stderr
+    assert "cosine" in (tmp_path / "demo/results/report.html").read_text()
 
 
 def test_a_sweep_runs_beside_a_user_s_cache_folder_and_backbone_module(installed, store, tmp_path):

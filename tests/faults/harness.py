@@ -1,4 +1,4 @@
-"""Ways to make a real process fail: kills at random moments, and resource limits."""
+"""Ways to make a real process fail: kills at random moments, resource limits, damaged files."""
 
 import atexit
 import json
@@ -77,3 +77,11 @@ def killed_at_random(words, modules, moments, rounds, first=0):
 
 def limited(kind, size):
     return lambda: resource.setrlimit(kind, (size, size))
+
+
+def damage(path, how):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.unlink()
+    if how != "deleted":
+        path.write_bytes(content if how == "flipped" else content[: len(content) // 2])

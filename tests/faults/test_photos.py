@@ -201,7 +201,8 @@ def test_a_second_writer_is_refused(copies, command, run, tmp_path):
     data, model = copies
     out = tmp_path / "out"
     with fitting_into(model), owning_file(out, "predict", bool, False, []):
-        for words in (["fit", data, "--out", model], command("predict", model, out)):
+        files = [command(name, model, out) for name in ["predict"] + ["export"] * HAS_ONNX]
+        for words in (["fit", data, "--out", model], *files):
             assert "Another headlab process" in run(*words).output
         assert run(*command("predict", model, tmp_path / "other")).exit_code == 0
 

@@ -20,11 +20,13 @@ from backbone.networks.architectures import ARCHITECTURES
 from backbone.networks.loading import load_backbone
 from backbone.training.stepping import Stepper
 from cache.errors import HeadlabError
+from cache.files import owning
 from cache.store import Store
 from cache.writer import BlockWriter
+from headlab.workflows import demo
 from headlab.workflows.stage_one import extract
 from tests.backbone.toys import toy_network, write_toy_folders
-from tests.faults.harness import forked, killed_at_random, limited
+from tests.faults.harness import damage, forked, killed_at_random, limited
 from tests.helpers import REPOSITORY
 
 IMPORTS = "tests.faults.small_stage_one"
@@ -101,14 +103,6 @@ def commands(tmp_path_factory):
     return Commands(tmp_path_factory.mktemp("commands"))
 
 
-def damage(path, how):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.unlink()
-    if how != "deleted":
-        path.write_bytes(content if how == "flipped" else content[: len(content) // 2])
-
-
 @pytest.mark.parametrize(
     ("name", "moments"),
     [
@@ -130,7 +124,12 @@ def test_a_killed_command_leaves_the_right_result_or_none_and_resumes(
 
 @pytest.mark.parametrize(
     ("name", "sizes"),
-    [("train", (100, 500_000)), ("extract", (100, 7000)), ("lifelong", (100, 500_000))],
+    [
+        ("train", (100, 500_000)),
+        ("extract", (100, 7000)),
+        ("lifelong", (100, 500_000)),
+        ("demo", (100, 500_000)),
+    ],
 )
 def test_a_full_disk_gives_a_message_and_the_command_resumes(commands, name, sizes, tmp_path):
     for size in sizes:
@@ -168,6 +167,13 @@ def test_a_second_writer_is_turned_away_and_the_first_finishes(
     ((status, output),) = refusals
     assert status == 1 and "Another headlab process" in output
     assert commands.is_right(name, tmp_path)
+
+
+def test_a_second_demo_is_turned_away_and_changes_nothing(commands, tmp_path):
+    out = shutil.copytree(commands.finished("demo"), tmp_path / "out")
+    with owning(out, demo.MARKER, demo.FORMAT):
+        status, output = forked(commands.words("demo", out), IMPORTS)
+    assert status == 1 and "Another headlab process" in output and commands.is_right("demo", out)
 
 
 @pytest.mark.parametrize("changed", ["images", "weights"])

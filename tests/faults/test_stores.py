@@ -1,5 +1,7 @@
-"""Commands that write a store from features, under kills, a full disk and wrong paths."""
+"""Commands that write a store from features, and those that are given a spoilt one."""
 
+import json
+import shutil
 from contextlib import suppress
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 from cache.errors import HeadlabError
 from cache.files import owning
 from cache.store import Store
-from tests.faults.harness import forked, killed_at_random
+from tests.faults.harness import damage, forked, killed_at_random
 from tests.helpers import clusters, write_store
 
 MODULES = "cache.importing.importer, cache.joining"
@@ -63,3 +65,44 @@ def test_no_input_is_replaced_and_no_other_store_unasked(command, run, tmp_path)
     for out in (command[1], command[1] / "test", tmp_path):
         assert run(*command, "--out", out, "--overwrite").exit_code == 1
     assert contents() == before
+
+
+def test_a_store_is_not_reused_once_its_source_has_changed(command, run, tmp_path):
+    out = tmp_path / "out.zarr"
+    run(*command, "--out", out)
+    before = numbers(out)
+    if command[0] == "join":
+        write_store(command[2], {"test": 5}, views=2, seed=2, overwrite=True, each=500, dim=4)
+    else:
+        raw, labels = clusters(each=450, dim=8, views=2, seed=1)
+        np.savez(command[1], features=raw, labels=labels)
+    assert "different" in run(*command, "--out", out).output
+    np.testing.assert_equal(numbers(out), before)
+
+
+@pytest.mark.parametrize("how", ["deleted", "cut", "flipped", "newer"])
+@pytest.mark.parametrize(
+    ("words", "split"),
+    [
+        ("sweep-heads STORE --head cosine --episodes 10", "test"),
+        ("sweep-heads STORE --head simpleshot --episodes 10", "train"),
+        ("sweep-heads STORE --head lr:C=1,10 --episodes 10", "val"),
+        ("meta-train STORE --head feat:steps=2", "train"),
+        ("lifelong STORE --head shot-free:steps=2", "test"),
+        ("join STORE STORE", "val"),
+    ],
+)
+def test_no_number_comes_from_a_spoilt_store(words, split, how, store, run, tmp_path):
+    spoilt = shutil.copytree(store, tmp_path / "spoilt.zarr")
+    if how == "newer":
+        root = json.loads((spoilt / "zarr.json").read_text())
+        root["attributes"]["format_version"] += 1
+        (spoilt / "zarr.json").write_text(json.dumps(root))
+    else:
+        damage(spoilt / split / "embeddings/c/0/0/0", how)
+    out = tmp_path / "out"
+    done = run(*(spoilt if word == "STORE" else word for word in words.split()), "--out", out)
+    # A grid's test accuracies need no validation features, but its winner does.
+    assert done.exit_code == 1 and ("selected" if split == "val" else "±") not in done.stdout
+    assert ("Upgrade headlab" if how == "newer" else "is damaged") in done.stderr
+    assert not [*out.glob("weights-*"), *out.glob("lifelong.csv")]
