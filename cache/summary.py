@@ -8,14 +8,13 @@ from cache.store import Store
 
 
 def summarise(store: Store) -> str:
-    provenance = store.provenance
+    provenance, seen = store.provenance, len(store.provenance.trained_classes)
     facts = {
         "store": store.name,
         "fingerprint": store.fingerprint,
         "backbone": provenance.backbone,
         "pre-training": provenance.pretraining,
-        "trained on": f"{len(provenance.trained_classes)} named classes"
-        * bool(provenance.trained_classes),
+        "not novel": f"{seen} named classes" if seen else "",
         "data": provenance.notes.get("data", ""),
         "features": f"{store.dim} dimensions; a clean view and {store.views - 1} augmented",
         "extras": listing(store.description["extras"]),

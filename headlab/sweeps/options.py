@@ -40,7 +40,7 @@ class SweepOptions(Checked):
         None, "Validation episodes for a grid [as --episodes].", least=1, most=MAX_EPISODES
     )
     score_support: bool = option(False, "Also score each head on its own support.")
-    allow_seen: bool = option(False, "Score classes that the backbone or a head was trained on.")
+    allow_seen: bool = option(False, "Score classes that trained or tuned the backbone or a head.")
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
     scheduler: str | None = option(None, "The address of a Dask scheduler to score on.")
 
