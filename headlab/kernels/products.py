@@ -117,9 +117,9 @@ def gather(table: ndarray, rows: ndarray) -> ndarray:
     return out.reshape(*rows.shape, -1)
 
 
-def _product_buffer(episodes: int, left_rows: int, right_rows: int) -> ndarray:
+def _product_buffer(left_rows: int, right_rows: ndarray) -> ndarray:
     """Its kernel clears the padding, as each episode's part comes into the cache."""
-    return buffer(episodes, left_rows, padded(right_rows))
+    return buffer(len(right_rows), left_rows, padded(right_rows.shape[1]))
 
 
 @subroutine
@@ -156,7 +156,7 @@ def _transposed_dots(
 
 def dots(left: ndarray, left_rows: ndarray, right: ndarray, right_rows: ndarray) -> ndarray:
     """Each episode's left rows [B, m] times its right rows [B, q]: a padded [B, m, q]."""
-    out, width = _product_buffer(*left_rows.shape, right_rows.shape[1]), left.shape[1]
+    out, width = _product_buffer(left_rows.shape[1], right_rows), left.shape[1]
     if not _repays_transposing(out.shape[1], width):
         _dots(out, left, left_rows, right, right_rows)
         return out
@@ -193,7 +193,7 @@ def _gram(out: ndarray, table: ndarray, rows: ndarray) -> None:
 
 def gram(table: ndarray, rows: ndarray) -> ndarray:
     """`dots` of rows with themselves, at half the cost."""
-    out = _product_buffer(*rows.shape, rows.shape[1])
+    out = _product_buffer(rows.shape[1], rows)
     _gram(out, table, rows)
     return out
 
@@ -258,7 +258,7 @@ def mean_dots(
     if _repays_transposing(ways, table.shape[1]):
         means, squares = class_means(table, rows, bounds)
         return dots(*as_rows(means), right, right_rows), squares
-    out = _product_buffer(len(rows), ways, right_rows.shape[1])
+    out = _product_buffer(ways, right_rows)
     squares = np.empty(out.shape[:2], np.float32)
     work = buffer(ways, table.shape[1]), np.arange(ways, dtype=np.int32), buffer(1, rows.shape[1])
     _mean_dots(out, squares, (table, rows, bounds), (right, right_rows), work)
