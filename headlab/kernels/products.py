@@ -11,12 +11,11 @@ from numpy import ndarray
 from cache.compiling import kernel, subroutine
 from headlab.kernels.buffers import PADDING, as_rows, buffer, padded
 from headlab.kernels.lines import dot, rescale
-from headlab.kernels.simd import LANES, WIDE, load, maximum, splat, store
-from headlab.kernels.tiles import HEIGHT, WIDTH, blend_tile, dot_tile, transpose_tile
+from headlab.kernels.simd import LANES, load, maximum, splat, store
+from headlab.kernels.tiles import BROAD, HEIGHT, WIDTH, blend_tile, dot_tile, transpose_tile
 
 PANEL_NUMBERS = 2**16
 LEAD = 5  # how many rows ahead to fetch
-BROAD = 4 if WIDE else 2
 _dot_tile, _gram_tile = dot_tile(mirrored=False), dot_tile(mirrored=True)
 _broad, _double, _narrow = (blend_tile(HEIGHT, registers) for registers in (BROAD, 2, 1))
 _broad_line, _narrow_line = blend_tile(1, 4), blend_tile(1, 1)

@@ -4,7 +4,8 @@ A tile that overhangs its matrix repeats the last row. Every entry is summed in 
 wherever it falls, so no result depends on its neighbours.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from headlab.kernels.buffers import PADDING
 from headlab.kernels.simd import (
     I32,
     LANES,
@@ -27,6 +29,7 @@ from headlab.kernels.simd import (
 
 HEIGHT = 5
 WIDTH = 5 if WIDE else 2  # AVX-512 has 32 registers, and AVX2 has 16
+BROAD = 4 if WIDE else 2  # registers across the widest tile of a blend
 INDEX = cgutils.intp_t
 
 
@@ -70,15 +73,15 @@ class _Emitter:
         self.builder.call(function, [byte, reading, nearness, data])
 
     def accumulate(
-        self, count: int, stop: Any, step: int, factors: Callable[[Any], list[tuple[Any, Any]]]
+        self, count: int, stop: Any, step: int, factors: Callable[[Any], Iterable[tuple[Any, Any]]]
     ) -> list[Any]:
-        """`count` registers, each summing the product of its pair of factors over a loop."""
+        """`count` registers, which sum the products of the pairs of factors, in turn."""
         builder = self.builder
         sums = [
             cgutils.alloca_once_value(builder, ir.Constant(REGISTER, None)) for _ in range(count)
         ]
         with cgutils.for_range_slice(builder, INDEX(0), stop, INDEX(step)) as (place, _):
-            for running, pair in zip(sums, factors(place), strict=True):
+            for running, pair in zip(itertools.cycle(sums), factors(place)):
                 product = builder.fmul(*pair, flags=["contract"])
                 builder.store(
                     builder.fadd(builder.load(running), product, flags=["contract"]), running
@@ -138,13 +141,16 @@ def dot_tile(mirrored: bool) -> Any:
             as_array(context, builder, row).data for row in cgutils.unpack_tuple(builder, ahead)
         ]
 
-        def factors(column: Any) -> list[tuple[Any, Any]]:
-            for place, row in enumerate(wanted):
-                emit.prefetch(row, column, level=2 if place < 2 else 1)
-            loaded = [builder.load(emit.register(row, column), align=4) for row in rows]
-            return [(a, b) for a in loaded[:HEIGHT] for b in loaded[HEIGHT:]]
+        def factors(line: Any) -> Iterator[tuple[Any, Any]]:
+            """A cache line of each row, so that none is fetched twice."""
+            for place, row in enumerate(wanted[: 2 + WIDTH]):
+                emit.prefetch(row, line, level=2 if place < 2 else 1)
+            for offset in range(0, PADDING, LANES):
+                column = builder.add(line, INDEX(offset))
+                loaded = [builder.load(emit.register(row, column), align=4) for row in rows]
+                yield from itertools.product(loaded[:HEIGHT], loaded[HEIGHT:])
 
-        sums = emit.totals(emit.accumulate(HEIGHT * WIDTH, emit.length(left, 1), LANES, factors))
+        sums = emit.totals(emit.accumulate(HEIGHT * WIDTH, emit.length(left, 1), PADDING, factors))
         places = np.arange(HEIGHT * WIDTH).reshape(HEIGHT, WIDTH)
         sides = [(places, downs, j, right_rows), (places.T, acrosses, i, left_rows)]
         for lines, numbers, column, columns in sides[: 1 + mirrored]:
@@ -188,7 +194,7 @@ def blend_tile(height: int, registers: int) -> Any:
 
         def factors(place: Any) -> list[tuple[Any, Any]]:
             row = emit.listed_row(table, rows, place)
-            for column in columns if registers > 2 else ():
+            for column in columns[:: PADDING // LANES] if registers >= BROAD else ():
                 emit.prefetch(row, builder.add(column, ahead), level=2)
             loaded = [builder.load(emit.register(row, column), align=4) for column in columns]
             numbers = [
