@@ -11,10 +11,12 @@ from numpy import ndarray
 from cache.compiling import kernel, subroutine
 from headlab.kernels.buffers import PADDING, as_rows, buffer, padded
 from headlab.kernels.lines import dot, rescale
-from headlab.kernels.simd import LANES, load, maximum, splat, store
+from headlab.kernels.simd import LANES, WIDE, load, maximum, splat, store
 from headlab.kernels.tiles import BROAD, HEIGHT, WIDTH, blend_tile, dot_tile, transpose_tile
 
 PANEL_NUMBERS = 2**16
+DEPTH = 256  # the rows of a blend that stay in a cache while all its tiles pass
+BAND = 20 * HEIGHT  # the rows of a tall product that are finished together
 LEAD = 5  # how many rows ahead to fetch
 _dot_tile, _gram_tile = dot_tile(mirrored=False), dot_tile(mirrored=True)
 _broad, _double, _narrow = (blend_tile(HEIGHT, registers) for registers in (BROAD, 2, 1))
@@ -72,17 +74,18 @@ def dots_into(
 
 @subroutine
 def blend_into(out: ndarray, weights: ndarray, table: ndarray, rows: ndarray) -> None:
-    column = 0
-    while column < out.shape[1]:
-        left = (out.shape[1] - column) // LANES
-        for i in range(0, len(out), HEIGHT):
-            if left >= BROAD:
-                _broad(out, weights, i, table, rows, column)
-            elif left >= 2:
-                _double(out, weights, i, table, rows, column)
-            else:
-                _narrow(out, weights, i, table, rows, column)
-        column += LANES * (BROAD if left >= BROAD else min(left, 2))
+    for start in range(0, max(len(rows), 1), DEPTH):
+        column, part = 0, (start, min(start + DEPTH, len(rows)))
+        while column < out.shape[1]:
+            left = (out.shape[1] - column) // LANES
+            for i in range(0, len(out), HEIGHT):
+                if left >= BROAD:
+                    _broad(out, weights, i, table, rows, column, part)
+                elif left >= 2:
+                    _double(out, weights, i, table, rows, column, part)
+                else:
+                    _narrow(out, weights, i, table, rows, column, part)
+            column += LANES * (BROAD if left >= BROAD else min(left, 2))
 
 
 @subroutine
@@ -90,9 +93,9 @@ def blend_line(out: ndarray, weights: ndarray, table: ndarray, rows: ndarray) ->
     """`blend_into` for an `out` of one row."""
     broad = out.shape[1] - out.shape[1] % (4 * LANES)
     for column in range(0, broad, 4 * LANES):
-        _broad_line(out, weights, 0, table, rows, column)
+        _broad_line(out, weights, 0, table, rows, column, (0, len(rows)))
     for column in range(broad, out.shape[1], LANES):
-        _narrow_line(out, weights, 0, table, rows, column)
+        _narrow_line(out, weights, 0, table, rows, column, (0, len(rows)))
 
 
 @subroutine
@@ -138,8 +141,11 @@ def _dots(out: ndarray, left: ndarray, left_rows: ndarray, right: ndarray, rows:
 
 
 def _repays_transposing(left_rows: int, width: int) -> bool:
-    """On short rows, a dot product's sum across the lanes costs as much as its multiplying."""
-    return left_rows >= 20 and width <= 128
+    """On short rows, a dot product's sum across the lanes costs as much as its multiplying.
+
+    On long ones, AVX2's narrow tile waits for the second-level cache.
+    """
+    return left_rows >= 20 if width <= 128 else left_rows >= 50 and not WIDE
 
 
 @kernel
@@ -148,9 +154,11 @@ def _transposed_dots(
 ) -> None:
     gathered, transposed, dimensions = work
     for episode in range(len(out)):
-        _gather(gathered, left, left_rows[episode])
         transpose_into(transposed, right, rows[episode])
-        blend_into(out[episode], gathered, transposed, dimensions)
+        for first in range(0, out.shape[1], BAND):
+            band = slice(first, first + BAND)
+            _gather(gathered, left, left_rows[episode][band])
+            blend_into(out[episode][band], gathered, transposed, dimensions)
 
 
 def dots(left: ndarray, left_rows: ndarray, right: ndarray, right_rows: ndarray) -> ndarray:
@@ -160,7 +168,7 @@ def dots(left: ndarray, left_rows: ndarray, right: ndarray, right_rows: ndarray)
         _dots(out, left, left_rows, right, right_rows)
         return out
     dimensions = np.arange(width, dtype=np.int32)
-    work = buffer(out.shape[1], width), buffer(width, out.shape[2]), dimensions
+    work = buffer(min(out.shape[1], BAND), width), buffer(width, out.shape[2]), dimensions
     _transposed_dots(out, left, left_rows, right, right_rows, work)
     return out
 

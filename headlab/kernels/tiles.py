@@ -31,6 +31,7 @@ HEIGHT = 5
 WIDTH = 5 if WIDE else 2  # AVX-512 has 32 registers, and AVX2 has 16
 BROAD = 4 if WIDE else 2  # registers across the widest tile of a blend
 INDEX = cgutils.intp_t
+ZEROS = ir.Constant(REGISTER, None)
 
 
 class _Emitter:
@@ -72,15 +73,16 @@ class _Emitter:
         byte = self.builder.bitcast(self.register(row, column), cgutils.voidptr_t)
         self.builder.call(function, [byte, reading, nearness, data])
 
+    def zeros(self, count: int) -> list[Any]:
+        """Variables for running sums, which the compiler keeps in registers."""
+        return [cgutils.alloca_once_value(self.builder, ZEROS) for _ in range(count)]
+
     def accumulate(
-        self, count: int, stop: Any, step: int, factors: Callable[[Any], Iterable[tuple[Any, Any]]]
+        self, sums: list[Any], loop: tuple, factors: Callable[[Any], Iterable[tuple[Any, Any]]]
     ) -> list[Any]:
-        """`count` registers, which sum the products of the pairs of factors, in turn."""
+        """Add the pairs' products to the `sums` in turn, over a loop's start, stop and step."""
         builder = self.builder
-        sums = [
-            cgutils.alloca_once_value(builder, ir.Constant(REGISTER, None)) for _ in range(count)
-        ]
-        with cgutils.for_range_slice(builder, INDEX(0), stop, INDEX(step)) as (place, _):
+        with cgutils.for_range_slice(builder, *loop) as (place, _):
             for running, pair in zip(itertools.cycle(sums), factors(place)):
                 product = builder.fmul(*pair, flags=["contract"])
                 builder.store(
@@ -150,7 +152,8 @@ def dot_tile(mirrored: bool) -> Any:
                 loaded = [builder.load(emit.register(row, column), align=4) for row in rows]
                 yield from itertools.product(loaded[:HEIGHT], loaded[HEIGHT:])
 
-        sums = emit.totals(emit.accumulate(HEIGHT * WIDTH, emit.length(left, 1), PADDING, factors))
+        loop = INDEX(0), emit.length(left, 1), INDEX(PADDING)
+        sums = emit.totals(emit.accumulate(emit.zeros(HEIGHT * WIDTH), loop, factors))
         places = np.arange(HEIGHT * WIDTH).reshape(HEIGHT, WIDTH)
         sides = [(places, downs, j, right_rows), (places.T, acrosses, i, left_rows)]
         for lines, numbers, column, columns in sides[: 1 + mirrored]:
@@ -178,11 +181,15 @@ def dot_tile(mirrored: bool) -> Any:
 
 
 def blend_tile(height: int, registers: int) -> Any:
-    """Make `out[i + a, j:] = sum over s of weights[i + a, s] * table[rows[s], j:]`."""
+    """Make `out[i + a, j:] = sum over s of weights[i + a, s] * table[rows[s], j:]`.
+
+    `s` runs over `part`, a start and a stop. A part that starts past 0 goes on from `out`.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         emit = _Emitter(context, builder, signature, values)
-        out, weights, i, table, rows, j = emit.arguments
+        out, weights, i, table, rows, j, part = emit.arguments
+        start, stop = cgutils.unpack_tuple(builder, part)
         downs = emit.clamped(i, range(height), out)
         columns = [builder.add(j, INDEX(LANES * register)) for register in range(registers)]
         # The first tile of a column fetches the next column's part of each row. Where the whole
@@ -202,15 +209,22 @@ def blend_tile(height: int, registers: int) -> Any:
             ]
             return [(broadcast(builder, number), part) for number in numbers for part in loaded]
 
-        sums = emit.accumulate(height * registers, emit.length(rows), 1, factors)
-        for place, value in enumerate(sums):
-            row = emit.row(out, downs[place // registers])
-            builder.store(value, emit.register(row, columns[place % registers]), align=4)
+        targets = [emit.register(emit.row(out, down), at) for down in downs for at in columns]
+        sums = emit.zeros(len(targets))
+        with builder.if_then(builder.icmp_signed(">", start, INDEX(0))):
+            for running, target in zip(sums, targets, strict=True):
+                builder.store(builder.load(target, align=4), running)
+        loop = start, stop, INDEX(1)
+        for value, target in zip(emit.accumulate(sums, loop, factors), targets, strict=True):
+            builder.store(value, target, align=4)
 
     @intrinsic
-    def tile(_: Any, out: Any, weights: Any, i: Any, table: Any, rows: Any, j: Any) -> Any:
+    def tile(
+        _: Any, out: Any, weights: Any, i: Any, table: Any, rows: Any, j: Any, part: Any
+    ) -> Any:
         assert _all_contiguous(out, weights, table, rows)
-        return types.void(out, weights, types.intp, table, rows, types.intp), generate
+        span = types.UniTuple(types.intp, 2)
+        return types.void(out, weights, types.intp, table, rows, types.intp, span), generate
 
     return tile
 
@@ -235,7 +249,7 @@ def transpose_tile(_: Any, out: Any, i: Any, table: Any, rows: Any, j: Any) -> A
         real = first_lanes(builder, builder.sub(emit.length(rows), j))
         for offset, line in enumerate(square):
             target = emit.register(emit.row(out, builder.add(i, INDEX(offset))), j)
-            builder.store(builder.select(real, line, ir.Constant(REGISTER, None)), target, align=4)
+            builder.store(builder.select(real, line, ZEROS), target, align=4)
 
     assert _all_contiguous(out, table, rows)
     return types.void(out, types.intp, table, rows, types.intp), generate

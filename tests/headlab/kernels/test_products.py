@@ -12,7 +12,7 @@ from tests.helpers import REPOSITORY
 
 @pytest.mark.parametrize(
     ("left", "right", "dim"),
-    [(1, 1, 1), (5, 75, 64), (7, 33, 50), (140, 271, 117), (33, 160, 1100)],
+    [(1, 1, 1), (5, 75, 64), (7, 33, 50), (140, 271, 117), (33, 160, 1100), (51, 530, 1030)],
 )
 def test_products_match_numpy(left, right, dim):
     random = np.random.default_rng(0)
@@ -28,10 +28,10 @@ def test_products_match_numpy(left, right, dim):
         assert not got[..., expected.shape[2] :].any()
 
 
-@pytest.mark.parametrize("dim", [100, 200])
-def test_a_product_has_the_same_bits_wherever_it_falls_in_a_tile(dim):
+@pytest.mark.parametrize(("left", "dim"), [(23, 100), (23, 200), (53, 1100)])
+def test_a_product_has_the_same_bits_wherever_it_falls_in_a_tile(left, dim):
     table = pad(np.random.default_rng(0).normal(size=(2, dim)))
-    same = products.dots(table, np.zeros((1, 23), np.int32), table, np.ones((1, 112), np.int32))
+    same = products.dots(table, np.zeros((1, left), np.int32), table, np.ones((1, 112), np.int32))
     assert len(np.unique(same)) == 1
 
 
