@@ -17,6 +17,7 @@ from headlab.kernels.tiles import BROAD, HEIGHT, WIDTH, blend_tile, dot_tile, tr
 PANEL_NUMBERS = 2**16
 DEPTH = 256  # the rows of a blend that stay in a cache while all its tiles pass
 BAND = 20 * HEIGHT  # the rows of a tall product that are finished together
+MAX_TRANSPOSED = 2**22  # numbers in the copy of long rows that each thread may hold
 LEAD = 5  # how many rows ahead to fetch
 _dot_tile, _gram_tile = dot_tile(mirrored=False), dot_tile(mirrored=True)
 _broad, _double, _narrow = (blend_tile(HEIGHT, registers) for registers in (BROAD, 2, 1))
@@ -140,12 +141,14 @@ def _dots(out: ndarray, left: ndarray, left_rows: ndarray, right: ndarray, rows:
         _dots_ahead(out[episode], left, left_rows[episode], right, rows[episode], upcoming)
 
 
-def _repays_transposing(left_rows: int, width: int) -> bool:
+def _repays_transposing(left_rows: int, right_rows: int, width: int) -> bool:
     """On short rows, a dot product's sum across the lanes costs as much as its multiplying.
 
     On long ones, AVX2's narrow tile waits for the second-level cache.
     """
-    return left_rows >= 20 if width <= 128 else left_rows >= 50 and not WIDE
+    if width <= 128:
+        return left_rows >= 20
+    return not WIDE and left_rows >= 50 and right_rows * width <= MAX_TRANSPOSED
 
 
 @kernel
@@ -164,7 +167,7 @@ def _transposed_dots(
 def dots(left: ndarray, left_rows: ndarray, right: ndarray, right_rows: ndarray) -> ndarray:
     """Each episode's left rows [B, m] times its right rows [B, q]: a padded [B, m, q]."""
     out, width = _product_buffer(left_rows.shape[1], right_rows), left.shape[1]
-    if not _repays_transposing(out.shape[1], width):
+    if not _repays_transposing(out.shape[1], right_rows.shape[1], width):
         _dots(out, left, left_rows, right, right_rows)
         return out
     dimensions = np.arange(width, dtype=np.int32)
@@ -262,7 +265,7 @@ def mean_dots(
 ) -> tuple[ndarray, ndarray]:
     """`dots` of the `class_means`, and their squares, with no mean leaving the nearest cache."""
     ways = bounds.shape[1] - 1
-    if _repays_transposing(ways, table.shape[1]):
+    if _repays_transposing(ways, right_rows.shape[1], table.shape[1]):
         means, squares = class_means(table, rows, bounds)
         return dots(*as_rows(means), right, right_rows), squares
     out = _product_buffer(ways, right_rows)

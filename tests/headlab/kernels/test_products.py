@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -33,6 +34,20 @@ def test_a_product_has_the_same_bits_wherever_it_falls_in_a_tile(left, dim):
     table = pad(np.random.default_rng(0).normal(size=(2, dim)))
     same = products.dots(table, np.zeros((1, left), np.int32), table, np.ones((1, 112), np.int32))
     assert len(np.unique(same)) == 1
+
+
+def test_a_product_does_not_copy_a_great_many_long_rows():
+    table, left, right = (
+        pad(np.ones((1, 1024))),
+        *(np.zeros((1, n), np.int32) for n in (50, 20_000)),
+    )
+    products.dots(table, left[:, :1], table, left)  # which compiles
+    tracemalloc.start()
+    out = products.dots(table, left, table, right)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (out == 1024).all()
+    assert peak < 2 * out.nbytes
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="names an x86 processor")
