@@ -120,9 +120,9 @@ def gather(table: ndarray, rows: ndarray) -> ndarray:
     return out.reshape(*rows.shape, -1)
 
 
-def _product_buffer(left_rows: int, right_rows: ndarray) -> ndarray:
+def _product_buffer(height: int, right_rows: ndarray) -> ndarray:
     """Its kernel clears the padding, as each episode's part comes into the cache."""
-    return buffer(len(right_rows), left_rows, padded(right_rows.shape[1]))
+    return buffer(len(right_rows), height, padded(right_rows.shape[1]))
 
 
 @subroutine

@@ -32,6 +32,7 @@ WIDTH = 5 if WIDE else 2  # AVX-512 has 32 registers, and AVX2 has 16
 BROAD = 4 if WIDE else 2  # registers across the widest tile of a blend
 INDEX = cgutils.intp_t
 ZEROS = ir.Constant(REGISTER, None)
+Pairs = Iterable[tuple[Any, Any]]  # two factors for each running sum
 
 
 class _Emitter:
@@ -78,16 +79,17 @@ class _Emitter:
         return [cgutils.alloca_once_value(self.builder, ZEROS) for _ in range(count)]
 
     def accumulate(
-        self, sums: list[Any], loop: tuple, factors: Callable[[Any], Iterable[tuple[Any, Any]]]
+        self, sums: list[Any], loop: tuple, factors: Callable[[Any], Iterator[Pairs]]
     ) -> list[Any]:
-        """Add the pairs' products to the `sums` in turn, over a loop's start, stop and step."""
+        """Add each round of pairs' products to the `sums`, over a loop's start, stop and step."""
         builder = self.builder
         with cgutils.for_range_slice(builder, *loop) as (place, _):
-            for running, pair in zip(itertools.cycle(sums), factors(place)):
-                product = builder.fmul(*pair, flags=["contract"])
-                builder.store(
-                    builder.fadd(builder.load(running), product, flags=["contract"]), running
-                )
+            for pairs in factors(place):
+                for running, pair in zip(sums, pairs, strict=True):
+                    product = builder.fmul(*pair, flags=["contract"])
+                    builder.store(
+                        builder.fadd(builder.load(running), product, flags=["contract"]), running
+                    )
         return [builder.load(running) for running in sums]
 
     def totals(self, registers: list[Any]) -> list[Any]:
@@ -143,14 +145,14 @@ def dot_tile(mirrored: bool) -> Any:
             as_array(context, builder, row).data for row in cgutils.unpack_tuple(builder, ahead)
         ]
 
-        def factors(line: Any) -> Iterator[tuple[Any, Any]]:
+        def factors(line: Any) -> Iterator[Pairs]:
             """A cache line of each row, so that none is fetched twice."""
             for place, row in enumerate(wanted[: 2 + WIDTH]):
                 emit.prefetch(row, line, level=2 if place < 2 else 1)
             for offset in range(0, PADDING, LANES):
                 column = builder.add(line, INDEX(offset))
                 loaded = [builder.load(emit.register(row, column), align=4) for row in rows]
-                yield from itertools.product(loaded[:HEIGHT], loaded[HEIGHT:])
+                yield itertools.product(loaded[:HEIGHT], loaded[HEIGHT:])
 
         loop = INDEX(0), emit.length(left, 1), INDEX(PADDING)
         sums = emit.totals(emit.accumulate(emit.zeros(HEIGHT * WIDTH), loop, factors))
@@ -199,7 +201,7 @@ def blend_tile(height: int, registers: int) -> Any:
         later_row = builder.mul(INDEX(10), emit.length(table, 1))
         ahead = builder.select(again, later_row, INDEX(LANES * registers))
 
-        def factors(place: Any) -> list[tuple[Any, Any]]:
+        def factors(place: Any) -> Iterator[Pairs]:
             row = emit.listed_row(table, rows, place)
             for column in columns[:: PADDING // LANES] if registers >= BROAD else ():
                 emit.prefetch(row, builder.add(column, ahead), level=2)
@@ -207,7 +209,7 @@ def blend_tile(height: int, registers: int) -> Any:
             numbers = [
                 builder.load(builder.gep(emit.row(weights, down), [place])) for down in downs
             ]
-            return [(broadcast(builder, number), part) for number in numbers for part in loaded]
+            yield [(broadcast(builder, number), piece) for number in numbers for piece in loaded]
 
         targets = [emit.register(emit.row(out, down), at) for down in downs for at in columns]
         sums = emit.zeros(len(targets))

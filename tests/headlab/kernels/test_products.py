@@ -37,10 +37,8 @@ def test_a_product_has_the_same_bits_wherever_it_falls_in_a_tile(left, dim):
 
 
 def test_a_product_does_not_copy_a_great_many_long_rows():
-    table, left, right = (
-        pad(np.ones((1, 1024))),
-        *(np.zeros((1, n), np.int32) for n in (50, 20_000)),
-    )
+    table = pad(np.ones((1, 1024)))
+    left, right = np.zeros((1, 50), np.int32), np.zeros((1, 20_000), np.int32)
     products.dots(table, left[:, :1], table, left)  # which compiles
     tracemalloc.start()
     out = products.dots(table, left, table, right)
